@@ -1,0 +1,244 @@
+"""EvNAS's genetic algorithm and NEvoNAS's NSGA-II (Deb et al. 2002), over arrays in [0, 1].
+
+Every algorithm maximises, and is driven by ask and tell:
+
+    algorithm = GeneticAlgorithm((6, 5), 50, np.random.default_rng(0))
+    for _ in range(10):
+        genes = algorithm.ask()                      # (50, 6, 5)
+        algorithm.tell(genes, genes.sum((1, 2)))     # a score each, or a row of objectives
+    best = algorithm.population[algorithm.front()[0]]
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+# EvNAS's operators. A row, the genes of one edge, is always inherited or redrawn whole.
+
+
+def tournament(fitness: np.ndarray, size: int, rng: Generator) -> int:
+    """The fittest of `size` individuals drawn without replacement."""
+    entrants = rng.choice(len(fitness), size, replace=False)
+    return int(entrants[fitness[entrants].argmax()])
+
+
+def row_crossover(first: np.ndarray, second: np.ndarray, rng: Generator) -> np.ndarray:
+    """Equation 3: each row comes from either parent with equal probability."""
+    return np.where(rng.random((*first.shape[:-1], 1)) < 0.5, first, second)
+
+
+def row_mutation(genes: np.ndarray, rate: float, rng: Generator) -> np.ndarray:
+    """Redraw each row with probability `rate`."""
+    return np.where(rng.random((*genes.shape[:-1], 1)) < rate, rng.random(genes.shape), genes)
+
+
+# NSGA-II's operators. `scores` is (individuals, objectives).
+
+
+def _dominates(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a >= b).all(-1) & (a > b).any(-1)
+
+
+def non_dominated_sort(scores: np.ndarray) -> list[np.ndarray]:
+    """The indices of each Pareto front, best front first."""
+    beats = _dominates(scores[:, None], scores[None])
+    beaten_by = beats.sum(0)
+    fronts = []
+    while len(front := np.flatnonzero(beaten_by == 0)):
+        fronts.append(front)
+        beaten_by -= beats[front].sum(0)
+        beaten_by[front] = -1
+    return fronts
+
+
+def crowding_distance(scores: np.ndarray) -> np.ndarray:
+    """How much room each member of one front has. A repeat of an earlier vector has none."""
+    if len(scores) <= 2:
+        return np.full(len(scores), np.inf)
+    distinct = np.sort(np.unique(scores, axis=0, return_index=True)[1])
+    distance = np.zeros(len(scores))
+    for objective in scores.T:
+        order = distinct[np.argsort(objective[distinct], kind="stable")]
+        values = objective[order]
+        if values[-1] > values[0]:
+            distance[order[1:-1]] += (values[2:] - values[:-2]) / (values[-1] - values[0])
+            distance[order[[0, -1]]] = np.inf
+    return distance / scores.shape[1]
+
+
+def binary_tournaments(
+    scores: np.ndarray, crowding: np.ndarray, count: int, rng: Generator
+) -> np.ndarray:
+    """`count` winners of duels, decided by dominance, then by crowding, then by a coin."""
+    shuffles = [rng.permutation(len(scores)) for _ in range(-(-2 * count // len(scores)))]
+    a, b = np.concatenate(shuffles)[: 2 * count].reshape(count, 2).T
+    coin = np.where(rng.random(count) < 0.5, a, b)
+    verdicts = [
+        _dominates(scores[a], scores[b]),
+        _dominates(scores[b], scores[a]),
+        crowding[a] > crowding[b],
+        crowding[b] > crowding[a],
+    ]
+    return np.select(verdicts, [a, b, a, b], coin)
+
+
+def sbx(
+    first: np.ndarray, second: np.ndarray, rng: Generator, rate: float = 0.7, eta: float = 15
+) -> tuple[np.ndarray, np.ndarray]:
+    """Bounded simulated binary crossover of (pairs, genes) arrays; `rate` is per pair."""
+    low, high = np.minimum(first, second), np.maximum(first, second)
+    crossed = (rng.random((len(first), 1)) < rate) & (rng.random(first.shape) < 0.5)
+    crossed &= high - low > 1e-14
+    gap = np.where(crossed, high - low, 1.0)
+    u = rng.random(first.shape)
+
+    def spread(room: np.ndarray) -> np.ndarray:  # room: from a parent to its bound
+        ua = u * (2 - (1 + 2 * room / gap) ** -(eta + 1))
+        return gap * np.where(ua <= 1, ua, 1 / (2 - ua)) ** (1 / (eta + 1))
+
+    lower = np.clip((low + high - spread(low)) / 2, 0, 1)
+    upper = np.clip((low + high + spread(1 - high)) / 2, 0, 1)
+    swap = rng.random(first.shape) < 0.5
+    return (
+        np.where(crossed, np.where(swap, upper, lower), first),
+        np.where(crossed, np.where(swap, lower, upper), second),
+    )
+
+
+def polynomial_mutation(
+    genes: np.ndarray, rate: float, rng: Generator, eta: float = 20
+) -> np.ndarray:
+    """Bounded polynomial mutation; `rate` is per gene."""
+    u, power = rng.random(genes.shape), eta + 1
+    down = (2 * u + (1 - 2 * u) * (1 - genes) ** power) ** (1 / power) - 1
+    up = 1 - (2 * (1 - u) + (2 * u - 1) * genes**power) ** (1 / power)
+    mutated = np.clip(genes + np.where(u <= 0.5, down, up), 0, 1)
+    return np.where(rng.random(genes.shape) < rate, mutated, genes)
+
+
+class RandomSearch:
+    """A new uniform population every generation (EvNAS-Rand), and the base of the other two."""
+
+    def __init__(self, shape: tuple[int, ...], pop_size: int, rng: Generator) -> None:
+        self.shape, self.pop_size, self.rng = shape, pop_size, rng
+        self.population = np.empty((0, *shape))
+        self.scores = np.empty((0, 1))  # (individuals, objectives)
+
+    def ask(self) -> np.ndarray:
+        """The next generation's genes: (pop_size, *shape)."""
+        return self._breed() if len(self.population) else self._draw()
+
+    def tell(self, genes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Form the population from these candidates; return the indices of those who are in it."""
+        scores = np.asarray(scores, dtype=np.float64)
+        if len(scores) != len(genes) or not np.isfinite(scores).all():
+            raise ValueError("tell needs finite scores, one or a row for each individual")
+        scores = scores.reshape(len(genes), -1)
+        chosen = self._survive(scores)
+        self.population, self.scores = genes[chosen], scores[chosen]
+        return chosen
+
+    def survivors(self) -> np.ndarray:
+        """The members that compete with what `ask` gave: pass both to `tell`."""
+        return self.population[:0]
+
+    def front(self) -> np.ndarray:
+        """The indices of the members that nobody dominates: with one objective, the best."""
+        return non_dominated_sort(self.scores)[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data from which `load_state_dict` continues exactly."""
+        arrays = {k: v.tolist() for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return {"arrays": arrays, "rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: np.array(v) for name, v in state["arrays"].items() if v})
+        self.rng.bit_generator.state = state["rng"]
+
+    def _draw(self) -> np.ndarray:
+        return self.rng.random((self.pop_size, *self.shape))
+
+    def _breed(self) -> np.ndarray:
+        return self._draw()
+
+    def _survive(self, scores: np.ndarray) -> np.ndarray:
+        return np.arange(len(scores))
+
+
+class GeneticAlgorithm(RandomSearch):
+    """Algorithm 1 of EvNAS: the elite, then mutated children of tournament winners."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        pop_size: int,
+        rng: Generator,
+        tsize: int | None = None,
+        mutate_rate: float = 0.1,
+        crossover: bool = True,
+    ) -> None:
+        super().__init__(shape, pop_size, rng)
+        self.tsize = max(2, pop_size // 5) if tsize is None else tsize
+        self.mutate_rate, self.crossover = mutate_rate, crossover
+
+    def _breed(self) -> np.ndarray:
+        if self.scores.shape[1] != 1:
+            raise ValueError("the genetic algorithm takes one objective; NSGA2 takes several")
+        fitness = self.scores[:, 0]
+        children = [self.population[fitness.argmax()]]
+        while len(children) < self.pop_size:
+            child = self.population[tournament(fitness, self.tsize, self.rng)]
+            if self.crossover:
+                mate = self.population[tournament(fitness, self.tsize, self.rng)]
+                child = row_crossover(child, mate, self.rng)
+            children.append(row_mutation(child, self.mutate_rate, self.rng))
+        return np.stack(children)
+
+
+class NSGA2(RandomSearch):
+    """NSGA-II with NEvoNAS's settings. Parents and offspring compete, so `tell` takes both:
+
+    genes = np.concatenate([algorithm.survivors(), algorithm.ask()])
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        pop_size: int,
+        rng: Generator,
+        mutate_rate: float = 0.2,
+        crossover: bool = True,
+    ) -> None:
+        super().__init__(shape, pop_size, rng)
+        self.mutate_rate, self.crossover = mutate_rate, crossover
+        self.crowding = np.empty(0)
+
+    def survivors(self) -> np.ndarray:
+        return self.population
+
+    def _breed(self) -> np.ndarray:
+        parents = self.population.reshape(len(self.population), -1)
+        seen = {genes.tobytes() for genes in parents}
+        children: list[np.ndarray] = []
+        for _ in range(100):  # a copy of a member or sibling is bred again
+            pairs = (self.pop_size - len(children) + 1) // 2
+            brood = parents[binary_tournaments(self.scores, self.crowding, 2 * pairs, self.rng)]
+            if self.crossover:
+                brood = np.concatenate(sbx(brood[::2], brood[1::2], self.rng))
+            for child in polynomial_mutation(brood, self.mutate_rate, self.rng):
+                if child.tobytes() not in seen:
+                    seen.add(child.tobytes())
+                    children.append(child)
+            if len(children) >= self.pop_size:
+                break
+        # Where the operators can make nothing new, copies fill the generation.
+        return np.stack([*children, *parents][: self.pop_size]).reshape(-1, *self.shape)
+
+    def _survive(self, scores: np.ndarray) -> np.ndarray:
+        rank, crowding = np.empty(len(scores)), np.empty(len(scores))
+        for number, front in enumerate(non_dominated_sort(scores)):
+            rank[front], crowding[front] = number, crowding_distance(scores[front])
+        chosen = np.lexsort((self.rng.random(len(scores)), -crowding, rank))[: self.pop_size]
+        self.crowding = crowding[chosen]
+        return chosen

@@ -1,0 +1,185 @@
+"""Scoring a population: by a supernet's validation accuracy, as in the papers, or by proxy.py.
+
+Both kinds have `train(genes, generation)`, `score(genes)` and a state dict. Under torchrun the
+processes share the candidates of `score`.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import folding
+import learner
+import parallel
+import proxy
+import utils
+from genotypes import Cell
+from image_data import Data
+from search_flags import SearchFlags
+from spaces import SPACES
+
+_CALIBRATION_IMAGES = 64
+_RACE_START, _RACE_LEAST = 1 / 24, 1024  # of the validation set; images
+_PROXY_IMAGES, _PROXY_SIDE = 16, 16
+
+
+def _shared(
+    measure: Callable[[Any], Tensor], items: Sequence[Any], device: Any, progress: utils.Progress
+) -> np.ndarray:
+    """measure(item) for every item, each computed by one of the processes."""
+    values = torch.zeros(len(items), device=device)
+    mine = range(parallel.rank(), len(items), parallel.world_size())
+    for n in progress(mine, len(mine)):
+        values[n] = measure(items[n])
+    return parallel.total(values).cpu().double().numpy()
+
+
+def race(
+    count_correct: Callable[[np.ndarray, int, int], np.ndarray], candidates: int, images: int
+) -> np.ndarray:
+    """Accuracies by successive halving: score all, keep the better half, double the images.
+
+    count_correct(who, start, stop) scores some candidates on a range of the images. The last two
+    see them all. One who leaves keeps the accuracy it had, capped below those who went on.
+    """
+    correct, accuracy = np.zeros(candidates), np.zeros(candidates)
+    running, rounds = np.arange(candidates), []
+    seen, stop = 0, max(_RACE_LEAST, round(images * _RACE_START))
+    while seen < images:
+        stop = images if len(running) <= 2 else min(stop, images)
+        correct[running] += count_correct(running, seen, stop)
+        accuracy[running] = 100 * correct[running] / stop
+        seen, stop = stop, 2 * stop
+        if seen < images:
+            ranked = running[np.argsort(-correct[running], kind="stable")]
+            running, leaving = np.split(ranked, [-(-len(ranked) // 2)])
+            rounds.append((running, leaving))
+    for stayed, left in reversed(rounds):
+        accuracy[left] -= max(0, accuracy[left].max() - accuracy[stayed].min() + 1e-6)
+    return accuracy
+
+
+class SupernetFitness:
+    """Top-1 accuracy, in percent, of the supernet run with an individual's decoded genes."""
+
+    def __init__(self, flags: SearchFlags, data: Data, device: torch.device) -> None:
+        self.flags, self.space, self.device = flags, SPACES[flags.space], device
+        self.train_images, self.valid_images = data.splits["train"], data.splits["val"]
+        torch.manual_seed(utils.mix_seed(flags.seed))
+        classes, channels = len(data.spec.classes), data.spec.shape[0]
+        self.net = self.space.supernet(flags.init_channels, classes, flags.depth, channels)
+        self.learner = learner.Learner(self.net, flags, device)
+        steps = self.learner.steps(len(self.train_images))
+        if len(steps) < flags.pop_size:
+            utils.say(
+                f"warning: a generation has {len(steps)} batches for {flags.pop_size} individuals, "
+                "so some are never trained; lower --batch_size or --pop_size"
+            )
+        self.calibration = next(self.train_images.batches([torch.cat(steps)[:_CALIBRATION_IMAGES]]))[0]
+        # With batch statistics the batch's size is part of the score, so it is the authors'.
+        asked = flags.eval_batch_size or (1024 if flags.bn == "batch" else None)
+        self.batch_size = learner.eval_batch_size(asked, device, data.spec.shape)
+        self.training = utils.Progress("training the supernet", flags.generations)
+        self.scoring = utils.Progress("scoring", flags.generations)
+        self.state_dict, self.load_state_dict = self.learner.state_dict, self.learner.load_state_dict
+
+    def _alphas(self, genes: np.ndarray, stage: str) -> np.ndarray:
+        if self.flags.decode in ("both", stage):
+            genes = np.stack([self.space.decode(one, self.flags.decode_k) for one in genes])
+        return genes.astype(np.float32)
+
+    def train_epoch(self, genes: np.ndarray, generation: int) -> Tensor:
+        """Round robin: batch b trains the weights as individual b mod N uses them."""
+        flags, alphas = self.flags, torch.from_numpy(self._alphas(genes, "train")).to(self.device)
+        rate = learner.cosine(flags.learning_rate, flags.learning_rate_min, generation, flags.generations)
+
+        def loss(step: int, images: Tensor, labels: Tensor) -> Tensor:
+            return F.cross_entropy(self.net(images, alphas[step % len(alphas)]), labels)
+
+        return self.learner.train_epoch(self.train_images, generation, rate, loss, self.training)
+
+    def train(self, genes: np.ndarray, generation: int) -> float | None:
+        loss = self.train_epoch(genes, generation)
+        parallel.copy_from_main(self.net.state_dict().values())  # GPUs do not repeat exactly
+        return self.learner.finite(loss)
+
+    def count_correct(self, alpha: Tensor, start: int, stop: int) -> Tensor:
+        """One candidate's hits among a range of the validation images. It overwrites BN's state."""
+        with self.learner.autocast():
+            if self.flags.bn == "frozen":
+                folding.calibrate(self.net, self.calibration, alpha)
+            elif self.flags.bn == "batch":
+                for bn in self.net.eval().modules():
+                    if isinstance(bn, nn.BatchNorm2d):
+                        bn.train(self.space.batch_bn_in_stem or not bn.affine)
+            with nullcontext() if self.flags.bn == "batch" else folding.folded(self.net):
+                images, indices = self.valid_images, torch.arange(start, stop)
+                hits = learner.count_correct(lambda x: self.net(x, alpha), images, indices, self.batch_size)
+        return hits[0]
+
+    def score(self, genes: np.ndarray) -> np.ndarray:
+        distinct, copy_of = np.unique(self._alphas(genes, "fitness"), axis=0, return_inverse=True)
+        alphas, images = torch.from_numpy(distinct).to(self.device), len(self.valid_images)
+
+        def count(who: np.ndarray, start: int, stop: int) -> np.ndarray:
+            def measure(n: int) -> Tensor:
+                return self.count_correct(alphas[n], start, stop)
+
+            return _shared(measure, who.tolist(), self.device, self.scoring)
+
+        statistics = [buffer.clone() for buffer in self.net.buffers()]
+        if self.flags.race:
+            accuracy = race(count, len(alphas), images)
+        else:
+            accuracy = 100 * count(np.arange(len(alphas)), 0, images) / images
+        for buffer, saved in zip(self.net.buffers(), statistics, strict=True):
+            buffer.copy_(saved)
+        return accuracy[copy_of.ravel()]
+
+    def score_cells(self, cells: Sequence[Cell]) -> np.ndarray:
+        return self.score(np.stack([self.space.encode(cell) for cell in cells]))
+
+
+class ProxyFitness:
+    """proxy.proxy_fitness of an individual's cell. Nothing is trained, so no cell is scored twice."""
+
+    def __init__(self, flags: SearchFlags, data: Data, device: torch.device) -> None:
+        self.flags, self.space, self.device, self.spec = flags, SPACES[flags.space], device, data.spec
+        train = data.splits["train"]
+        chosen = np.random.default_rng(flags.seed).permutation(len(train))[:_PROXY_IMAGES]
+        images, self.labels = next(train.batches([torch.from_numpy(chosen)]))
+        self.images = F.avg_pool2d(images, max(1, min(images.shape[2:]) // _PROXY_SIDE))
+        self.known: dict[str, float] = {}
+        self.scoring = utils.Progress("scoring", flags.generations)
+
+    def train(self, genes: np.ndarray, generation: int) -> float | None:
+        return None
+
+    def _measure(self, cell: Cell) -> Tensor:
+        flags, spec = self.flags, self.spec
+        torch.manual_seed(utils.mix_seed(flags.seed))
+        net = self.space.network(flags.init_channels, len(spec.classes), flags.depth, False, cell, spec.shape[0])
+        return proxy.proxy_fitness(learner.to_device(net, self.device), self.images, self.labels)
+
+    def score(self, genes: np.ndarray) -> np.ndarray:
+        return self.score_cells([self.space.derive(one) for one in genes])
+
+    def score_cells(self, cells: Sequence[Cell]) -> np.ndarray:
+        new = {str(cell): cell for cell in cells if str(cell) not in self.known}
+        values = _shared(self._measure, list(new.values()), self.device, self.scoring)
+        self.known.update(zip(new, values.tolist(), strict=True))
+        return np.array([self.known[str(cell)] for cell in cells])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"known": self.known}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.known = state["known"]
+
+
+FITNESS: dict[str, type[SupernetFitness | ProxyFitness]] = {"supernet": SupernetFitness, "proxy": ProxyFitness}

@@ -1,0 +1,345 @@
+"""What a cell is, in the DARTS space (S1) and in NAS-Bench-201's (S2).
+
+An individual is an array of genes, the papers' alpha: a row per edge, a column per operation.
+`derive` reads the cell out of it, and `decode` is equation 2 of the EvNAS paper.
+
+    cell = derive(np.random.rand(2, 14, 8))
+    assert parse(str(cell)) == cell
+"""
+
+import ast
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# The searched operations, in column order. Append a name from operations.OPS to search it too.
+PRIMITIVES = [
+    "none",
+    "max_pool_3x3",
+    "avg_pool_3x3",
+    "skip_connect",
+    "sep_conv_3x3",
+    "sep_conv_5x5",
+    "dil_conv_3x3",
+    "dil_conv_5x5",
+]
+PRIMITIVES_201 = ["none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3"]
+_UNSEARCHED = ["sep_conv_7x7", "conv_7x1_1x7"]  # NASNet and AmoebaNet use them
+
+# Each row's (source state, target state).
+EDGES = [(source, target) for target in range(2, 6) for source in range(target)]
+EDGES_201 = [(source, target) for target in range(1, 4) for source in range(target)]
+
+
+class Genotype(NamedTuple):
+    """A DARTS cell. Entries 2n and 2n + 1 are the (operation, source state) of state n + 2."""
+
+    normal: list[tuple[str, int]]
+    normal_concat: Sequence[int]
+    reduce: list[tuple[str, int]]
+    reduce_concat: Sequence[int]
+
+
+class Genotype201(NamedTuple):
+    """A NAS-Bench-201 cell: the operation on each of EDGES_201."""
+
+    ops: tuple[str, ...]
+
+    def __str__(self) -> str:
+        entries = [f"{op}~{source}" for op, (source, _) in zip(self.ops, EDGES_201, strict=True)]
+        return "|{}|+|{}|{}|+|{}|{}|{}|".format(*entries)
+
+
+Cell = Genotype | Genotype201
+
+
+def _as_genes(alpha: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    alpha = np.asarray(alpha, dtype=np.float64)
+    if alpha.shape != shape or not np.isfinite(alpha).all():
+        raise ValueError(f"alpha must be a finite array of shape {shape}; it has {alpha.shape}")
+    return alpha
+
+
+def _kept(alpha: np.ndarray) -> list[list[tuple[int, int]]]:
+    """The 8 kept (row, column) of the normal and of the reduction cell, stronger edge first."""
+    alpha = _as_genes(alpha, (2, len(EDGES), len(PRIMITIVES)))
+    # Edges compete after the softmax, `none` included; raw values would rank them otherwise.
+    # Summing in sorted order lets rows with the same values tie exactly.
+    weights = np.exp(alpha - alpha.max(-1, keepdims=True))
+    weights /= np.sort(weights).sum(-1, keepdims=True)
+    weights[..., [name == "none" for name in PRIMITIVES]] = -1
+    kept = []
+    for matrix in weights:
+        strongest = np.argsort(-matrix.max(-1), kind="stable").tolist()
+        by_node = [[row for row in strongest if EDGES[row][1] == node] for node in range(2, 6)]
+        kept.append([(row, int(matrix[row].argmax())) for rows in by_node for row in rows[:2]])
+    return kept
+
+
+def derive(alpha: np.ndarray) -> Genotype:
+    """The cell of a 2x14x8 array: each node keeps its two strongest edges."""
+    normal, reduce = (
+        [(PRIMITIVES[column], EDGES[row][0]) for row, column in kept] for kept in _kept(alpha)
+    )
+    return Genotype(normal, [2, 3, 4, 5], reduce, [2, 3, 4, 5])
+
+
+def decode(alpha: np.ndarray, k: float = 1.0) -> np.ndarray:
+    """k where the derived cell has an operation, else 0. The supernet still takes the softmax."""
+    decoded = np.zeros(np.shape(alpha))
+    for matrix, kept in zip(decoded, _kept(alpha), strict=True):
+        for row, column in kept:
+            matrix[row, column] = k
+    return decoded
+
+
+def derive_201(alpha: np.ndarray) -> Genotype201:
+    """The cell of a 6x5 array: each edge's strongest operation, which may be `none`."""
+    alpha = _as_genes(alpha, (len(EDGES_201), len(PRIMITIVES_201)))
+    return Genotype201(tuple(PRIMITIVES_201[column] for column in alpha.argmax(-1)))
+
+
+def decode_201(alpha: np.ndarray, k: float = 1.0) -> np.ndarray:
+    """`decode` for a 6x5 array."""
+    alpha = _as_genes(alpha, (len(EDGES_201), len(PRIMITIVES_201)))
+    return k * np.eye(alpha.shape[-1])[alpha.argmax(-1)]
+
+
+def connections(cell: Cell) -> list[tuple[str, int, int, str]]:
+    """A cell as (cell type, source state, target state, operation) items."""
+    if isinstance(cell, Genotype201):
+        return [("normal", *edge, op) for edge, op in zip(EDGES_201, cell.ops, strict=True)]
+    return [
+        (kind, source, 2 + i // 2, op)
+        for kind, entries in (("normal", cell.normal), ("reduce", cell.reduce))
+        for i, (op, source) in enumerate(entries)
+    ]
+
+
+def parse(text: str) -> Cell:
+    """Read a cell of either space. Nothing is evaluated; a ValueError names the faulty entry."""
+    text = text.strip()
+    if text.startswith("|"):
+        return _parse_201(text)
+    try:
+        call = ast.parse(text, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise ValueError(f"malformed cell: {getattr(error, 'msg', 'cannot be read')}") from None
+    if not (isinstance(call, ast.Call) and ast.unparse(call.func).split(".")[-1] == "Genotype"):
+        raise ValueError("malformed cell: expected Genotype(normal=...) or |operation~0|+...")
+    names = [*Genotype._fields[: len(call.args)], *(str(word.arg) for word in call.keywords)]
+    values = [*call.args, *(word.value for word in call.keywords)]
+    if sorted(names) != sorted(Genotype._fields) or len(values) != len(names):
+        raise ValueError(
+            f"malformed cell: expected {', '.join(Genotype._fields)}; found {', '.join(names)}"
+        )
+    fields = {name: _literal(name, value) for name, value in zip(names, values, strict=True)}
+    return Genotype(*_checked("normal", fields), *_checked("reduce", fields))
+
+
+def _literal(name: str, node: ast.expr) -> Any:
+    try:
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "list" and len(node.args) == 1:
+            node = node.args[0]
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "range":
+            return range(*map(ast.literal_eval, node.args))
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        raise ValueError(f"malformed cell: {name} is not a plain list") from None
+
+
+def _checked(kind: str, fields: dict[str, Any]) -> tuple[list[tuple[str, int]], list[int]]:
+    entries, concat = fields[kind], fields[f"{kind}_concat"]
+    if not isinstance(entries, list | tuple):
+        raise ValueError(f"malformed cell: {kind} is not a list of (operation, input)")
+    if all(_is_pair(node) and all(map(_is_pair, node)) for node in entries):
+        entries = [entry for node in entries for entry in node]  # pt.darts nests them by node
+    for i, entry in enumerate(entries):
+        where = f"{kind} entry {i}, {entry!r}"
+        if not (_is_pair(entry) and isinstance(entry[0], str) and type(entry[1]) is int):
+            raise ValueError(f"malformed cell: {where}, is not an (operation, input) pair")
+        _check_operation(entry[0], PRIMITIVES + _UNSEARCHED, where)
+        if not 0 <= entry[1] < 2 + i // 2:
+            raise ValueError(f"malformed cell: {where}, must read a state from 0 to {1 + i // 2}")
+    if not entries or len(entries) % 2:
+        raise ValueError(f"malformed cell: {kind} has {len(entries)} entries; a node takes two")
+    # A reduction cell's inputs are larger than its nodes, so they cannot join its output.
+    states = range(2 if kind == "reduce" else 0, 2 + len(entries) // 2)
+    if not (
+        isinstance(concat, list | tuple | range)
+        and concat
+        and all(type(state) is int and state in states for state in concat)
+    ):
+        raise ValueError(
+            f"malformed cell: {kind}_concat, {concat!r}, must list states "
+            f"from {states[0]} to {states[-1]}"
+        )
+    return [(op, source) for op, source in entries], list(concat)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2
+
+
+def _check_operation(name: str, known: list[str], where: str) -> None:
+    if name not in known:
+        raise ValueError(f"unknown operation {name!r} in {where}; there are {', '.join(known)}")
+
+
+def _parse_201(text: str) -> Genotype201:
+    nodes = [node.strip("|").split("|") for node in re.sub(r"\s", "", text).split("+")]
+    if (sizes := [len(node) for node in nodes]) != [1, 2, 3]:
+        raise ValueError(f"malformed cell: its nodes have {sizes} entries instead of [1, 2, 3]")
+    ops = []
+    for target, node in enumerate(nodes, 1):
+        for source, entry in enumerate(node):
+            where = f"node {target}'s entry {entry!r}"
+            op, _, written_source = entry.partition("~")
+            if written_source != str(source):
+                raise ValueError(f"malformed cell: {where} should end in ~{source}")
+            _check_operation(op, PRIMITIVES_201, where)
+            ops.append(op)
+    return Genotype201(tuple(ops))
+
+
+# The published cells. NEvoNAS's were read from its authors' pictures, which do not show the order
+# of a node's two entries. Checkpoint keys depend on that order, so load NEvoNAS weights with
+# their own genotype.pickle.
+# fmt: off
+EvNAS_A = Genotype(
+    [("sep_conv_3x3", 0), ("sep_conv_3x3", 1), ("sep_conv_5x5", 2), ("sep_conv_3x3", 1),
+     ("skip_connect", 0), ("skip_connect", 2), ("dil_conv_5x5", 3), ("sep_conv_3x3", 1)],
+    [2, 3, 4, 5],
+    [("dil_conv_5x5", 1), ("avg_pool_3x3", 0), ("sep_conv_3x3", 0), ("avg_pool_3x3", 2),
+     ("skip_connect", 1), ("skip_connect", 2), ("skip_connect", 1), ("sep_conv_5x5", 0)],
+    [2, 3, 4, 5],
+)
+EvNAS_B = Genotype(
+    [("sep_conv_5x5", 0), ("sep_conv_3x3", 1), ("sep_conv_5x5", 2), ("max_pool_3x3", 0),
+     ("sep_conv_3x3", 0), ("sep_conv_3x3", 1), ("skip_connect", 0), ("sep_conv_5x5", 2)],
+    [2, 3, 4, 5],
+    [("skip_connect", 1), ("max_pool_3x3", 0), ("max_pool_3x3", 0), ("avg_pool_3x3", 1),
+     ("skip_connect", 2), ("avg_pool_3x3", 3), ("sep_conv_5x5", 2), ("sep_conv_5x5", 0)],
+    [2, 3, 4, 5],
+)
+EvNAS_C = Genotype(
+    [("skip_connect", 0), ("sep_conv_3x3", 1), ("skip_connect", 2), ("sep_conv_5x5", 1),
+     ("max_pool_3x3", 1), ("sep_conv_3x3", 0), ("sep_conv_3x3", 0), ("sep_conv_5x5", 3)],
+    [2, 3, 4, 5],
+    [("sep_conv_5x5", 1), ("dil_conv_3x3", 0), ("sep_conv_5x5", 0), ("skip_connect", 1),
+     ("max_pool_3x3", 0), ("max_pool_3x3", 1), ("max_pool_3x3", 0), ("max_pool_3x3", 2)],
+    [2, 3, 4, 5],
+)
+NEvoNAS_C10A = Genotype(
+    [("sep_conv_5x5", 0), ("dil_conv_5x5", 1), ("sep_conv_3x3", 1), ("sep_conv_5x5", 2),
+     ("skip_connect", 0), ("dil_conv_3x3", 3), ("max_pool_3x3", 0), ("dil_conv_3x3", 3)],
+    [2, 3, 4, 5],
+    [("sep_conv_3x3", 0), ("skip_connect", 1), ("sep_conv_3x3", 0), ("sep_conv_3x3", 2),
+     ("skip_connect", 1), ("dil_conv_5x5", 3), ("dil_conv_3x3", 0), ("skip_connect", 3)],
+    [2, 3, 4, 5],
+)
+NEvoNAS_C10B = Genotype(
+    [("sep_conv_3x3", 0), ("skip_connect", 1), ("dil_conv_5x5", 0), ("dil_conv_5x5", 2),
+     ("sep_conv_3x3", 1), ("max_pool_3x3", 2), ("skip_connect", 0), ("avg_pool_3x3", 2)],
+    [2, 3, 4, 5],
+    [("skip_connect", 0), ("dil_conv_3x3", 1), ("max_pool_3x3", 1), ("sep_conv_3x3", 2),
+     ("sep_conv_3x3", 2), ("avg_pool_3x3", 3), ("max_pool_3x3", 3), ("sep_conv_3x3", 4)],
+    [2, 3, 4, 5],
+)
+NEvoNAS_C10C = Genotype(
+    [("sep_conv_3x3", 0), ("skip_connect", 1), ("avg_pool_3x3", 1), ("sep_conv_3x3", 2),
+     ("dil_conv_3x3", 0), ("sep_conv_5x5", 1), ("avg_pool_3x3", 3), ("dil_conv_3x3", 4)],
+    [2, 3, 4, 5],
+    [("sep_conv_5x5", 0), ("sep_conv_5x5", 1), ("dil_conv_3x3", 0), ("sep_conv_3x3", 2),
+     ("sep_conv_5x5", 1), ("dil_conv_3x3", 2), ("avg_pool_3x3", 0), ("dil_conv_5x5", 2)],
+    [2, 3, 4, 5],
+)
+NEvoNAS_C100A = Genotype(
+    [("skip_connect", 0), ("sep_conv_3x3", 1), ("sep_conv_3x3", 0), ("sep_conv_5x5", 1),
+     ("skip_connect", 1), ("sep_conv_3x3", 2), ("sep_conv_3x3", 2), ("sep_conv_5x5", 3)],
+    [2, 3, 4, 5],
+    [("skip_connect", 0), ("sep_conv_5x5", 1), ("sep_conv_5x5", 0), ("skip_connect", 1),
+     ("avg_pool_3x3", 0), ("skip_connect", 3), ("max_pool_3x3", 0), ("skip_connect", 1)],
+    [2, 3, 4, 5],
+)
+NEvoNAS_C100B = Genotype(
+    [("skip_connect", 0), ("dil_conv_3x3", 1), ("avg_pool_3x3", 1), ("max_pool_3x3", 2),
+     ("sep_conv_5x5", 0), ("sep_conv_3x3", 1), ("avg_pool_3x3", 3), ("dil_conv_3x3", 4)],
+    [2, 3, 4, 5],
+    [("skip_connect", 0), ("sep_conv_5x5", 1), ("sep_conv_3x3", 0), ("dil_conv_3x3", 2),
+     ("max_pool_3x3", 0), ("sep_conv_3x3", 1), ("dil_conv_3x3", 2), ("sep_conv_5x5", 4)],
+    [2, 3, 4, 5],
+)
+NEvoNAS_C100C = Genotype(
+    [("avg_pool_3x3", 0), ("sep_conv_5x5", 1), ("sep_conv_3x3", 0), ("max_pool_3x3", 1),
+     ("max_pool_3x3", 0), ("skip_connect", 2), ("skip_connect", 0), ("sep_conv_5x5", 2)],
+    [2, 3, 4, 5],
+    [("dil_conv_5x5", 0), ("max_pool_3x3", 1), ("skip_connect", 1), ("max_pool_3x3", 2),
+     ("avg_pool_3x3", 0), ("dil_conv_3x3", 2), ("sep_conv_3x3", 3), ("max_pool_3x3", 4)],
+    [2, 3, 4, 5],
+)
+DARTS_V1 = Genotype(
+    [("sep_conv_3x3", 1), ("sep_conv_3x3", 0), ("skip_connect", 0), ("sep_conv_3x3", 1),
+     ("skip_connect", 0), ("sep_conv_3x3", 1), ("sep_conv_3x3", 0), ("skip_connect", 2)],
+    [2, 3, 4, 5],
+    [("max_pool_3x3", 0), ("max_pool_3x3", 1), ("skip_connect", 2), ("max_pool_3x3", 0),
+     ("max_pool_3x3", 0), ("skip_connect", 2), ("skip_connect", 2), ("avg_pool_3x3", 0)],
+    [2, 3, 4, 5],
+)
+DARTS_V2 = Genotype(
+    [("sep_conv_3x3", 0), ("sep_conv_3x3", 1), ("sep_conv_3x3", 0), ("sep_conv_3x3", 1),
+     ("sep_conv_3x3", 1), ("skip_connect", 0), ("skip_connect", 0), ("dil_conv_3x3", 2)],
+    [2, 3, 4, 5],
+    [("max_pool_3x3", 0), ("max_pool_3x3", 1), ("skip_connect", 2), ("max_pool_3x3", 1),
+     ("max_pool_3x3", 0), ("skip_connect", 2), ("skip_connect", 2), ("max_pool_3x3", 1)],
+    [2, 3, 4, 5],
+)
+NASNet = Genotype(
+    [("sep_conv_5x5", 1), ("sep_conv_3x3", 0), ("sep_conv_5x5", 0), ("sep_conv_3x3", 0),
+     ("avg_pool_3x3", 1), ("skip_connect", 0), ("avg_pool_3x3", 0), ("avg_pool_3x3", 0),
+     ("sep_conv_3x3", 1), ("skip_connect", 1)],
+    [2, 3, 4, 5, 6],
+    [("sep_conv_5x5", 1), ("sep_conv_7x7", 0), ("max_pool_3x3", 1), ("sep_conv_7x7", 0),
+     ("avg_pool_3x3", 1), ("sep_conv_5x5", 0), ("skip_connect", 3), ("avg_pool_3x3", 2),
+     ("sep_conv_3x3", 2), ("max_pool_3x3", 1)],
+    [4, 5, 6],
+)
+AmoebaNet = Genotype(
+    [("avg_pool_3x3", 0), ("max_pool_3x3", 1), ("sep_conv_3x3", 0), ("sep_conv_5x5", 2),
+     ("sep_conv_3x3", 0), ("avg_pool_3x3", 3), ("sep_conv_3x3", 1), ("skip_connect", 1),
+     ("skip_connect", 0), ("avg_pool_3x3", 1)],
+    [4, 5, 6],
+    [("avg_pool_3x3", 0), ("sep_conv_3x3", 1), ("max_pool_3x3", 0), ("sep_conv_7x7", 2),
+     ("sep_conv_7x7", 0), ("avg_pool_3x3", 1), ("max_pool_3x3", 0), ("max_pool_3x3", 1),
+     ("conv_7x1_1x7", 0), ("sep_conv_3x3", 5)],
+    [3, 4, 6],
+)
+PDARTS = Genotype(
+    [("skip_connect", 0), ("dil_conv_3x3", 1), ("skip_connect", 0), ("sep_conv_3x3", 1),
+     ("sep_conv_3x3", 1), ("sep_conv_3x3", 3), ("sep_conv_3x3", 0), ("dil_conv_5x5", 4)],
+    [2, 3, 4, 5],
+    [("avg_pool_3x3", 0), ("sep_conv_5x5", 1), ("sep_conv_3x3", 0), ("dil_conv_5x5", 2),
+     ("max_pool_3x3", 0), ("dil_conv_3x3", 1), ("dil_conv_3x3", 1), ("dil_conv_5x5", 3)],
+    [2, 3, 4, 5],
+)
+PC_DARTS = Genotype(
+    [("sep_conv_3x3", 1), ("skip_connect", 0), ("sep_conv_3x3", 0), ("dil_conv_3x3", 1),
+     ("sep_conv_5x5", 0), ("sep_conv_3x3", 1), ("avg_pool_3x3", 0), ("dil_conv_3x3", 1)],
+    [2, 3, 4, 5],
+    [("sep_conv_5x5", 1), ("max_pool_3x3", 0), ("sep_conv_5x5", 1), ("sep_conv_5x5", 2),
+     ("sep_conv_3x3", 0), ("sep_conv_3x3", 3), ("sep_conv_3x3", 1), ("sep_conv_3x3", 2)],
+    [2, 3, 4, 5],
+)
+PC_DARTS_ImageNet = Genotype(
+    [("skip_connect", 1), ("sep_conv_3x3", 0), ("sep_conv_3x3", 0), ("skip_connect", 1),
+     ("sep_conv_3x3", 1), ("sep_conv_3x3", 3), ("sep_conv_3x3", 1), ("dil_conv_5x5", 4)],
+    [2, 3, 4, 5],
+    [("sep_conv_3x3", 0), ("skip_connect", 1), ("dil_conv_5x5", 2), ("max_pool_3x3", 1),
+     ("sep_conv_3x3", 2), ("sep_conv_3x3", 1), ("sep_conv_5x5", 0), ("sep_conv_3x3", 3)],
+    [2, 3, 4, 5],
+)
+# fmt: on
+
+PUBLISHED = {name: cell for name, cell in globals().items() if isinstance(cell, Genotype)}

@@ -1,0 +1,127 @@
+"""Faster depthwise convolutions on the CPU: compiles kernels.c on first use, and calls it.
+
+Nothing depends on it. On a GPU, in lower precision or without a C compiler, torch does the work.
+"""
+
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    # Built anew by each process, in about a second: a cached build could meet another processor.
+    compiler, source = os.environ.get("CC", "cc"), Path(__file__).with_name("kernels.c")
+    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        built = f"{folder}/kernels.so"
+        try:
+            command = [*compiler.split(), *flags, str(source), "-o", built]
+            subprocess.run(command, check=True, capture_output=True)
+            return ctypes.CDLL(built)
+        except (OSError, subprocess.CalledProcessError):
+            notice = f"note: no C compiler with OpenMP (CC={compiler}); using torch's slower kernels"
+            print(notice, file=sys.stderr)
+            return None
+
+
+def _lanes(x: Tensor) -> int:
+    """The kernels' vector width, or 0 if they cannot take this map."""
+    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return 0
+    library = _library()
+    return library.lanes() if library and x.shape[1] >= library.lanes() else 0
+
+
+def _new_output(conv: nn.Conv2d, x: Tensor) -> Tensor:
+    size = (len(x), conv.out_channels, *(-(-side // conv.stride[0]) for side in x.shape[2:]))
+    return torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+
+
+def _call(name: str, conv: nn.Conv2d, x: Tensor, *tensors: Tensor | None) -> None:
+    x = x.contiguous(memory_format=torch.channels_last)
+    k, stride, dilation = conv.kernel_size[0], conv.stride[0], conv.dilation[0]
+    out_h, out_w = -(-x.shape[2] // stride), -(-x.shape[3] // stride)
+    shape = (ctypes.c_long * 10)(*x.shape, out_h, out_w, k, stride, dilation, torch.get_num_threads())
+    pointers = [None if t is None else ctypes.c_void_p(t.data_ptr()) for t in (x, *tensors)]
+    getattr(_library(), name)(shape, *pointers)
+
+
+def _taps(weight: Tensor) -> Tensor:
+    return weight[:, 0].permute(1, 2, 0).contiguous()  # (C, 1, k, k) to (k, k, C)
+
+
+class _DepthwiseFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, conv: nn.Conv2d) -> Tensor:
+        ctx.conv = conv
+        ctx.save_for_backward(x, weight)
+        out = _new_output(conv, x)
+        _call("depthwise", conv, x, _taps(weight), out)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        grad = grad.contiguous(memory_format=torch.channels_last)
+        flipped = _taps(weight.flip(2, 3))
+        grad_x = torch.empty_like(x, memory_format=torch.channels_last)
+        grad_taps = x.new_empty(len(x), *flipped.shape)
+        _call("depthwise_backward", ctx.conv, x, flipped, grad, grad_x, grad_taps)
+        return grad_x, grad_taps.sum(0).permute(2, 0, 1).unsqueeze(1), None
+
+
+class _Depthwise(nn.Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        if _lanes(x) and x.dim() == 4 and x.shape[1] == self.in_channels:
+            return _DepthwiseFunction.apply(x, self.weight, self)
+        return super().forward(x)
+
+
+def accelerate(net: nn.Module) -> None:
+    """Route the network's square, size-keeping depthwise convolutions through the kernels."""
+    for conv in net.modules():
+        if type(conv) is nn.Conv2d and conv.groups == conv.in_channels == conv.out_channels:
+            k, stride, dilation = conv.kernel_size[0], conv.stride[0], conv.dilation[0]
+            geometry = [conv.kernel_size, conv.stride, conv.dilation, conv.padding]
+            square = geometry == [(n, n) for n in (k, stride, dilation, dilation * (k // 2))]
+            if square and k % 2 and conv.bias is None and conv.padding_mode == "zeros":
+                conv.__class__ = _Depthwise
+
+
+class Separable:
+    """ReLU, a depthwise convolution and a 1x1 convolution, for inference on channels_last maps."""
+
+    def __init__(self, depthwise: nn.Conv2d, pointwise: Tensor, dtype: torch.dtype) -> None:
+        self.conv, self.weight = depthwise, depthwise.weight.detach().to(dtype)
+        self.taps = _taps(self.weight)
+        self.matrix = pointwise.flatten(1).T.contiguous().to(dtype)  # (C_in, C_out)
+
+    @staticmethod
+    def is_fused(x: Tensor) -> bool:
+        """Whether the kernel takes this map. If not, the caller applies the ReLU."""
+        lanes = _lanes(x)
+        return lanes > 0 and x.shape[1] % lanes == 0
+
+    def __call__(self, x: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
+        """The result plus `bias` as a new map, or the result added to the map `into`."""
+        conv = self.conv
+        out = _new_output(conv, x) if into is None else into
+        if self.is_fused(x):
+            _call("separable", conv, x, self.taps, self.matrix, bias, out)
+            return out
+        x = F.conv2d(x, self.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
+        pixels = out.permute(0, 2, 3, 1).view(-1, conv.groups)
+        x = x.permute(0, 2, 3, 1).reshape(pixels.shape)
+        torch.addmm(pixels if bias is None else bias, x, self.matrix, out=pixels)
+        return out

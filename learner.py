@@ -1,0 +1,173 @@
+"""The device path of every script: SGD in mixed precision, and the two batch loops.
+
+Nothing in a loop waits for the device. Each returns a tensor, which is read once at its end.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import kernels
+import parallel
+import utils
+from flags import RunFlags
+from image_data import Augmentation
+from utils import UserError
+
+
+def cosine(start: float, end: float, epoch: int, epochs: int) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * epoch / epochs)) / 2
+
+
+def to_device(net: nn.Module, device: torch.device) -> Any:
+    """The network on the device, in the layout and with the kernels that are fastest there."""
+    kernels.accelerate(net)
+    return net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def eval_batch_size(asked: int | None, device: torch.device, shape: tuple[int, ...]) -> int:
+    """A CPU is fastest when the maps stay in its cache, and a GPU when it has much to do."""
+    pixels = (32 if device.type == "cpu" else 1024) * 32 * 32
+    return asked or max(16 if device.type == "cpu" else 128, pixels // math.prod(shape[1:]))
+
+
+def _dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision != "auto":
+        return getattr(torch, precision)
+    if device.type != "cuda":
+        return torch.float32
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float16
+
+
+class Learner:
+    """A network and its optimiser. If `shared`, the processes divide each batch among them."""
+
+    def __init__(
+        self, net: nn.Module, flags: RunFlags, device: torch.device, shared: bool = False
+    ) -> None:
+        self.net, self.flags, self.device = to_device(net, device), flags, device
+        self.rank, self.processes = (parallel.rank(), parallel.world_size()) if shared else (0, 1)
+        self.parameters = list(net.parameters())
+        self.dtype = _dtype(flags.precision, device)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.optimizer = torch.optim.SGD(
+            self.parameters,
+            flags.learning_rate,
+            flags.momentum,
+            weight_decay=flags.weight_decay,
+            nesterov=flags.nesterov and flags.momentum > 0,
+            fused=device.type in ("cpu", "cuda"),
+        )
+        # Fused SGD leaves these uninitialised if loss scaling skips its first step.
+        for p in self.parameters:
+            self.optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
+
+    def autocast(self) -> Any:
+        if self.dtype == torch.float32:
+            return torch.autocast("cpu", enabled=False)
+        return torch.autocast(self.device.type, self.dtype)
+
+    def steps(self, count: int, epoch: int = 0) -> list[Tensor]:
+        """The indices of each step of a shuffled epoch over `count` images."""
+        least = 2 * self.processes * self.flags.accumulate  # BN needs two images in each part
+        if min(count, self.flags.batch_size) < least:
+            raise UserError(
+                f"--batch_size {self.flags.batch_size} and {count} training images cannot give two "
+                f"images to each of {least // 2} parts (processes times --accumulate)"
+            )
+        order = np.random.default_rng([self.flags.seed, epoch]).permutation(count)
+        steps = list(torch.from_numpy(order).split(self.flags.batch_size))
+        if len(steps[-1]) < least:
+            steps[-2:] = [torch.cat(steps[-2:])]
+        return steps
+
+    def train_epoch(
+        self,
+        images: Any,
+        epoch: int,
+        rate: float,
+        loss_of: Callable[[int, Tensor, Tensor], Tensor],
+        progress: utils.Progress,
+    ) -> Tensor:
+        """One pass over a split. loss_of(step, images, labels) is a mean; so is the result."""
+        flags, steps = self.flags, self.steps(len(images), epoch)
+        torch.manual_seed(utils.mix_seed(flags.seed, epoch, self.rank))
+        self.optimizer.param_groups[0]["lr"] = rate
+        parts = [
+            part
+            for step in steps
+            for part in step.tensor_split(self.processes)[self.rank].tensor_split(flags.accumulate)
+        ]
+        length = min(images.spec.shape[1:]) // 2 if flags.cutout_length is None else flags.cutout_length
+        batches = images.batches(parts, Augmentation(not flags.no_flip, length * flags.cutout))
+        total = torch.zeros((), device=self.device)
+        self.net.train()
+        for n, (x, labels) in enumerate(progress(batches, len(parts))):
+            step, part = divmod(n, flags.accumulate)
+            with self.autocast():
+                loss = loss_of(step, x, labels) * len(x)
+            self.scaler.scale(loss / len(steps[step])).backward()
+            total += loss.detach()
+            if part == flags.accumulate - 1:
+                self._step()
+        return (parallel.total(total) if self.processes > 1 else total) / len(images)
+
+    def _step(self) -> None:
+        if self.processes > 1:
+            parallel.sum_gradients(self.parameters)
+        self.scaler.unscale_(self.optimizer)
+        if self.flags.grad_clip:
+            nn.utils.clip_grad_norm_(self.parameters, self.flags.grad_clip)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def finite(self, loss: Tensor) -> float:
+        """An epoch's loss as a number. Stop, before a checkpoint is replaced, if it diverged."""
+        state = [x for x in self.net.state_dict().values() if x.is_floating_point()]
+        if not (loss + nn.utils.get_total_norm(state, math.inf)).isfinite():
+            mixed = "" if self.dtype == torch.float32 else ", or continue with --no_amp"
+            raise UserError(f"the loss diverged: start anew with a lower --learning_rate{mixed}")
+        return loss.item()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "state_dict": self.net.state_dict(),
+            "momentum": [self.optimizer.state[p]["momentum_buffer"] for p in self.parameters],
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.net.load_state_dict(state["state_dict"])
+        for p, momentum in zip(self.parameters, state["momentum"], strict=True):
+            self.optimizer.state[p]["momentum_buffer"].copy_(momentum)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+
+
+@torch.no_grad()
+def count_correct(
+    logits_of: Callable[[Tensor], Tensor], images: Any, indices: Tensor, batch_size: int
+) -> Tensor:
+    """How many of these images have their class first, and how many among the first five."""
+    hits = torch.zeros(2, dtype=torch.long, device=images.device)
+    for x, labels in images.batches(list(indices.split(batch_size)) if len(indices) else []):
+        logits = logits_of(x)
+        found = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+        hits += torch.stack([found[:, 0].sum(), found.sum()])
+    return hits
+
+
+def accuracy(net: nn.Module, images: Any, batch_size: int | None) -> dict[str, float]:
+    """A stand-alone network's top1 and, above five classes, top5. The processes share the split."""
+    mine = torch.arange(len(images)).tensor_split(parallel.world_size())[parallel.rank()]
+    batch_size = eval_batch_size(batch_size, images.device, images.spec.shape)
+    net.eval()
+    hits = parallel.total(count_correct(lambda x: net(x)[0], images, mine, batch_size))
+    top1, top5 = (100 * count / len(images) for count in hits.tolist())
+    return {"top1": top1} | ({"top5": top5} if len(images.spec.classes) > 5 else {})

@@ -1,0 +1,162 @@
+"""The weight-sharing supernets: every edge mixes all operations (equation 1 of the EvNAS paper).
+
+    net = Network(16, 10, 8)
+    logits = net(images, alpha)    # alpha: 2x14x8, from before the softmax
+
+They compute what the usual module-by-module supernet does, with less work: the edges that leave
+a state share its ReLU and its poolings, `none` is left out, and an operation's mixing weight
+rides on its last BN. `Network` has DARTS's state dict keys.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from genotypes import EDGES, EDGES_201, PRIMITIVES, PRIMITIVES_201
+from operations import OPS, Chain, ResidualBlock, Zero, preprocess, stem
+
+
+class _MixedOp(nn.Module):
+    def __init__(self, ops: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self._ops = nn.ModuleList(ops)
+
+
+def _scaled_chain(chain: Chain, rectified: Tensor, weight: Tensor) -> Tensor:
+    """weight * chain(x), given relu(x)."""
+    bn: Any
+    _, *layers, bn = chain.op
+    x = rectified
+    for layer in layers:
+        x = layer(x)
+    scale = weight.expand(bn.num_features).contiguous()
+    # The shift is given because cuDNN takes a scale only together with one.
+    shift = torch.zeros_like(scale)
+    statistics = bn.running_mean, bn.running_var
+    return F.batch_norm(x, *statistics, scale, shift, bn.training, bn.momentum, bn.eps)
+
+
+class MixedNodes(nn.Module):
+    """The nodes of one cell, each the sum of a mixed edge from every earlier state."""
+
+    def __init__(
+        self,
+        names: list[str],
+        edges: list[tuple[int, int]],
+        C: int,
+        reduction: bool = False,
+        pool_bn: bool = False,
+    ) -> None:
+        super().__init__()
+        self.edges = edges
+        pools: dict[tuple[int, str], nn.Module] = {}
+
+        def build(name: str, source: int) -> nn.Module:
+            op = OPS[name](C, 2 if reduction and source < 2 else 1, False)
+            if not isinstance(op, nn.MaxPool2d | nn.AvgPool2d):
+                return op
+            # A pooling has no weights, so it is one module for all the edges that leave a state.
+            pool = nn.Sequential(op, nn.BatchNorm2d(C, affine=False)) if pool_bn else op
+            return pools.setdefault((source, name), pool)
+
+        self._ops = nn.ModuleList(
+            _MixedOp(build(name, source) for name in names) for source, _ in edges
+        )
+
+    def operations(self) -> list[tuple[int, int, int, int, nn.Module]]:
+        """(row, column, source, target, module) of every operation but `none`, source by source."""
+        edges: list[Any] = list(self._ops)
+        return [
+            (row, column, source, target, op)
+            for row, (source, target) in sorted(enumerate(self.edges), key=lambda edge: edge[1])
+            for column, op in enumerate(edges[row]._ops)
+            if not isinstance(op, Zero)
+        ]
+
+    def mix(self, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
+        """The nodes that follow from the input states; weights is (edges, operations)."""
+        states = dict(enumerate(inputs))
+        current = None
+        for row, column, source, target, op in self.operations():
+            if source != current:
+                current, rectified = source, states[source].relu()
+                outputs: dict[nn.Module, Tensor] = {}
+            weight = weights[row, column]
+            if isinstance(op, Chain):
+                x = _scaled_chain(op, rectified, weight)
+                states[target] = states[target].add_(x) if target in states else x
+                continue
+            if op not in outputs:
+                outputs[op] = op(states[source])
+            x = outputs[op]
+            states[target] = states[target].addcmul_(x, weight) if target in states else x * weight
+        return [states[i] for i in range(len(inputs), len(states))]
+
+
+class _Cell(MixedNodes):
+    def __init__(
+        self, C_prev_prev: int, C_prev: int, C: int, reduction: bool, reduction_prev: bool
+    ) -> None:
+        super().__init__(PRIMITIVES, EDGES, C, reduction, pool_bn=True)
+        self.reduction = reduction
+        self.preprocess0 = preprocess(C_prev_prev, C, reduction_prev, affine=False)
+        self.preprocess1 = preprocess(C_prev, C, False, affine=False)
+
+    def forward(self, s0: Tensor, s1: Tensor, weights: Tensor) -> Tensor:
+        inputs = [self.preprocess0(s0), self.preprocess1(s1)]
+        return torch.cat(self.mix(inputs, weights[int(self.reduction)]), 1)
+
+
+class Network(nn.Module):
+    """The DARTS-space supernet. The papers' has C = 16 and 8 layers."""
+
+    def __init__(self, C: int, num_classes: int, layers: int, in_channels: int = 3) -> None:
+        super().__init__()
+        self.stem = stem(in_channels, 3 * C)
+        self.cells = nn.ModuleList()
+        C_prev_prev, C_prev, reduction_prev = 3 * C, 3 * C, False
+        for i in range(layers):
+            reduction = i in (layers // 3, 2 * layers // 3)
+            C *= 2 if reduction else 1
+            self.cells.append(_Cell(C_prev_prev, C_prev, C, reduction, reduction_prev))
+            C_prev_prev, C_prev, reduction_prev = C_prev, 4 * C, reduction
+        self.classifier = nn.Linear(C_prev, num_classes)
+
+    def forward(self, images: Tensor, alpha: Tensor) -> Tensor:
+        weights = alpha.to(self.classifier.weight).softmax(-1)
+        s0 = s1 = self.stem(images)
+        for cell in self.cells:
+            s0, s1 = s1, cell(s0, s1, weights)
+        return self.classifier(s1.mean((2, 3)))
+
+
+class _Cell201(MixedNodes):
+    def __init__(self, C: int) -> None:
+        super().__init__(PRIMITIVES_201, EDGES_201, C)
+
+    def forward(self, x: Tensor, weights: Tensor) -> Tensor:
+        return self.mix([x], weights)[-1]
+
+
+class Network201(nn.Module):
+    """The NAS-Bench-201 supernet, with a 6x5 alpha. The papers' has C = 16 and 5 cells a stage."""
+
+    def __init__(self, C: int, num_classes: int, num_cells: int, in_channels: int = 3) -> None:
+        super().__init__()
+        self.stem = stem(in_channels, C)
+        self.cells = nn.ModuleList(_Cell201(C) for _ in range(num_cells))
+        for width in (C, 2 * C):
+            self.cells.append(ResidualBlock(width))
+            self.cells.extend(_Cell201(2 * width) for _ in range(num_cells))
+        self.lastact = nn.Sequential(nn.BatchNorm2d(4 * C), nn.ReLU())
+        self.classifier = nn.Linear(4 * C, num_classes)
+
+    def forward(self, images: Tensor, alpha: Tensor) -> Tensor:
+        weights = alpha.to(self.classifier.weight).softmax(-1)
+        x = self.stem(images)
+        for cell in self.cells:
+            x = cell(x, weights) if isinstance(cell, MixedNodes) else cell(x)
+        return self.classifier(self.lastact(x).mean((2, 3)))

@@ -1,0 +1,43 @@
+"""NEvoNAS's architecture novelty (equations 1 to 3 of that paper).
+
+An architecture is any collection of hashable items, such as `genotypes.connections(cell)`.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+import numpy as np
+
+Architecture = Iterable[Hashable]
+
+
+def dissimilarity(first: Architecture, second: Architecture) -> float:
+    """Equations 1 and 2: 0 for equal architectures, 1 for two with no item in common."""
+    a, b = set(first), set(second)
+    return 1 - len(a & b) / len(a | b)
+
+
+def novelty(
+    population: Sequence[Architecture], archive: Iterable[Architecture], k: int = 5
+) -> np.ndarray:
+    """Equation 3: each member's mean dissimilarity to its k nearest neighbours.
+
+    The neighbours are the other members and the whole archive. As in the authors' program, one
+    that is in both counts twice, and a member's own archived copy counts at distance 0.
+    """
+    pool = [set(architecture) for architecture in (*population, *archive)]
+    columns = {item: column for column, item in enumerate(set().union(*pool))}
+    has = np.zeros((len(pool), len(columns)))
+    for row, items in zip(has, pool, strict=True):
+        row[[columns[item] for item in items]] = 1
+    common, size = has[: len(population)] @ has.T, has.sum(1)  # common: (members, pool)
+    distance = 1 - common / (size[: len(population), None] + size - common)
+    np.fill_diagonal(distance, np.inf)
+    k = min(k, len(pool) - 1)
+    return np.sort(distance)[:, :k].sum(1) / max(k, 1)
+
+
+class Archive(set[frozenset[Hashable]]):
+    """Every distinct architecture met so far. It has no threshold and no size limit."""
+
+    def extend(self, population: Iterable[Architecture]) -> None:
+        self.update(map(frozenset, population))

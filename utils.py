@@ -1,0 +1,263 @@
+"""What every script needs: one-line errors, run folders, safe loading, seeds and devices."""
+
+import errno
+import io
+import json
+import os
+import pickle
+import platform
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+import parallel
+
+T = TypeVar("T")
+FORMAT = 1  # of config.json, checkpoint.pt and result.json
+
+
+class UserError(ValueError):
+    """Bad input, or a run that cannot go on. The scripts show it as one line."""
+
+
+def is_main() -> bool:
+    """Under torchrun, only the first process prints and writes."""
+    return parallel.rank() == 0
+
+
+def say(text: str) -> None:
+    if is_main():
+        print(text, flush=True)
+
+
+def note_unused(given: Iterable[str], unused: set[str], space: str) -> None:
+    for name in sorted(unused.intersection(given)):
+        say(f"note: --{name} has no effect in the {space} space")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def command(script: str, *arguments: object) -> str:
+    """A script's command line as this user types it: in a checkout, or as installed."""
+    installed = {"train_search": "search", "train_final": "train"}.get(script, script)
+    start = f"evnas-{installed.replace('_', '-')}" if __package__ else f"python {script}.py"
+    return f"{start} {shlex.join(map(str, arguments))}"
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Around a script's main: what the user can mend ends it with a line, not a traceback."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        print(" ".join(["\ninterrupted.", *getattr(interrupt, "__notes__", [])]), file=sys.stderr)
+        sys.exit(130)
+    except (UserError, OSError, MemoryError, RuntimeError) as error:
+        text = " ".join(str(error).split())
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in text:
+            text = "out of memory: raise --accumulate or lower --eval_batch_size, or in a new run "
+            text += "lower --batch_size or --image_size"
+        elif isinstance(error, RuntimeError):
+            raise
+        elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            text = "the disk is full: free some space"
+        sys.exit(" ".join([f"error: {text.rstrip('.')}.", *getattr(error, "__notes__", [])]))
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Whenever the process dies, `path` holds the old content or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def check_format(content: dict[str, Any], path: Path) -> None:
+    if content.get("format", 0) > FORMAT:
+        raise UserError(f"{path} was written by a newer evnas (format {content['format']})")
+
+
+def load_tensors(path: Path) -> Any:
+    """A torch file's content, on the CPU. It may hold only tensors and plain data."""
+    with path.open("rb") as file:
+        try:
+            # Some trainers store their best accuracy as a numpy scalar.
+            numbers = [type(np.dtype(kind)) for kind in ("f4", "f8", "i8")]
+            scalars = [(target, name) for name, target in NUMPY_GLOBALS.items() if "scalar" in name]
+            with torch.serialization.safe_globals([np.dtype, *numbers, *scalars]):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged file can raise anything
+            asked = str(error).partition("GLOBAL ")[2].split(" ")[0]
+            why = f"it asks for {asked}, which is not allowed" if asked else "it is damaged"
+            raise UserError(f"cannot load {path} as a PyTorch file: {why}") from None
+
+
+# What pickled numpy values ask for, under numpy 1's names and numpy 2's.
+NUMPY_GLOBALS: dict[str, Any] = {"numpy.dtype": np.dtype, "numpy.ndarray": np.ndarray} | {
+    f"numpy.{core}.multiarray.{name}": example.__reduce__()[0]
+    for core in ("core", "_core")
+    for name, example in (("scalar", np.float64()), ("_reconstruct", np.empty(0)))
+}
+
+
+def unpickle(file: IO[bytes], path: Path, allowed: Mapping[str, Any]) -> Any:
+    """Read a pickle that may refer to nothing but `allowed`, a map from 'module.name'."""
+
+    class Restricted(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if f"{module}.{name}" not in allowed:
+                raise UserError(f"{path} asks for {module}.{name}, which is not allowed")
+            return allowed[f"{module}.{name}"]
+
+    try:
+        return Restricted(file, encoding="latin1").load()
+    except UserError:
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is damaged or not a pickle ({error})") from None
+
+
+class RunFolder:
+    """A run's files. Everything else is written from the checkpoint, so it alone decides."""
+
+    FILES = ("config.json", "history.jsonl", "checkpoint.pt", "result.json")
+
+    def __init__(self, script: str, save: str | None, resume: str | None, label: str) -> None:
+        self.script, self.resuming = script, resume is not None
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        self.path = Path(resume or save or f"runs/{label}-{stamp}")
+        if not self.resuming:
+            self._check_free()
+
+    def _check_free(self) -> None:
+        if self.path.is_file():
+            raise UserError(f"--save {self.path} is a file; name a folder")
+        # Only the first process looks: the others could see the files that it has just written.
+        if is_main() and any((self.path / name).exists() for name in self.FILES):
+            raise UserError(
+                f"{self.path} already holds a run: --resume it, or choose another --save folder"
+            )
+
+    @contextmanager
+    def open(self, settings: dict[str, Any], device: torch.device, data: str) -> Iterator[Any]:
+        """Begin or continue the run: gives its checkpoint, or None. `data` is a fingerprint."""
+        config, checkpoint = self.path / "config.json", self.path / "checkpoint.pt"
+        if not self.resuming:
+            self._check_free()  # again, since loading the data took a while
+            versions = {"python": platform.python_version(), "numpy": np.__version__}
+            versions["torch"] = str(torch.__version__)
+            about: dict[str, Any] = {"script": self.script, "versions": versions}
+            about["data_fingerprint"] = data
+            about |= {"device": str(device), "processes": parallel.world_size()}
+            self.write("config.json", settings | about)
+        elif read_json(config)["data_fingerprint"] != data:
+            raise UserError(f"the data has changed since the run in {self.path} began")
+        state = load_tensors(checkpoint) if self.resuming and checkpoint.exists() else None
+        if state:
+            check_format(state, checkpoint)
+            self._write_history(state["history"])
+        processes = f", {parallel.world_size()} processes" * (parallel.world_size() > 1)
+        say(f"device: {device}{processes}")
+        say(f"{'resuming' if self.resuming else 'saving to'} {self.path}")
+        try:
+            yield state
+        except BaseException as error:
+            again = command(self.script, "--resume", self.path)
+            if parallel.world_size() > 1:
+                again = f"the same torchrun command, with --resume {shlex.quote(str(self.path))}"
+            error.add_note(f"To continue: {again}")
+            raise
+
+    def save(self, state: dict[str, Any]) -> None:
+        """Write the checkpoint, and history.jsonl from its `history`."""
+        if is_main():
+            buffer = io.BytesIO()  # torch.save to a file would hide a full disk's error code
+            torch.save({"format": FORMAT} | state, buffer)
+            write_atomically(self.path / "checkpoint.pt", buffer.getvalue())
+            self._write_history(state["history"])
+
+    def write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
+        content = {"format": FORMAT} | content
+        if is_main():
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.path / name, json.dumps(content, indent=1).encode())
+        return content
+
+    def _write_history(self, history: list[dict[str, Any]]) -> None:
+        if is_main():
+            lines = "".join(json.dumps(line) + "\n" for line in history)
+            write_atomically(self.path / "history.jsonl", lines.encode())
+
+
+def read_history(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "history.jsonl").read_bytes().splitlines()]
+
+
+def mix_seed(*keys: int) -> int:
+    """One seed from, say, (seed, epoch): a resumed epoch then draws what it would have."""
+    return int(np.random.SeedSequence(keys).generate_state(1)[0])
+
+
+def choose_device(gpu: int | None, name: str | None) -> torch.device:
+    """The device that --gpu or --device names, or else the best there is."""
+    gpus = torch.cuda.device_count()
+    best = "cuda" if gpus else "mps" if torch.backends.mps.is_available() else "cpu"
+    asked = f"--device {name}" if gpu is None else f"--gpu {gpu}"
+    if gpu is not None and name not in (None, "cuda", f"cuda:{gpu}"):
+        raise UserError(f"--gpu {gpu} contradicts --device {name}")
+    kind, _, number = (name or best if gpu is None else f"cuda:{gpu}").partition(":")
+    if kind not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
+        raise UserError(f"{asked} is not a device; choose cpu, cuda, cuda:N or mps")
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise UserError(f"{asked}: this machine has no Apple GPU; use --device cpu")
+    if kind != "cuda":
+        return torch.device(kind)
+    index = int(number or 0) + int(os.environ.get("LOCAL_RANK", "0"))
+    if index >= gpus:
+        raise UserError(f"there is no GPU {index}: PyTorch sees {gpus} here; use --device cpu")
+    torch.cuda.set_device(index)
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda", index)
+
+
+class Progress:
+    """A bar for a loop that runs `rounds` times, and, as soon as it is known, their total time."""
+
+    def __init__(self, what: str, rounds: int = 1) -> None:
+        self.what, self.rounds, self.told = what, rounds, False
+
+    def __call__(self, items: Iterable[T], total: int) -> Iterator[T]:
+        hidden = None if is_main() else True  # None: hidden where stderr is not a terminal
+        bar = tqdm(items, self.what, total, leave=False, delay=1, disable=hidden)
+        for done, item in enumerate(bar):
+            yield item
+            if done == 0:  # the first step includes warming up
+                start = time.monotonic()
+            elif not self.told and (elapsed := time.monotonic() - start) > 5:
+                expected = duration(elapsed / done * total * self.rounds)
+                say(f"{self.what} will take about {expected} in all")
+                self.told = True
