@@ -80,13 +80,18 @@ class SupernetFitness:
                 f"warning: a generation has {len(steps)} batches for {flags.pop_size} individuals, "
                 "so some are never trained; lower --batch_size or --pop_size"
             )
-        self.calibration = next(self.train_images.batches([torch.cat(steps)[:_CALIBRATION_IMAGES]]))[0]
+        self.calibration = next(
+            self.train_images.batches([torch.cat(steps)[:_CALIBRATION_IMAGES]])
+        )[0]
         # With batch statistics the batch's size is part of the score, so it is the authors'.
         asked = flags.eval_batch_size or (1024 if flags.bn == "batch" else None)
         self.batch_size = learner.eval_batch_size(asked, device, data.spec.shape)
         self.training = utils.Progress("training the supernet", flags.generations)
         self.scoring = utils.Progress("scoring", flags.generations)
-        self.state_dict, self.load_state_dict = self.learner.state_dict, self.learner.load_state_dict
+        self.state_dict, self.load_state_dict = (
+            self.learner.state_dict,
+            self.learner.load_state_dict,
+        )
 
     def _alphas(self, genes: np.ndarray, stage: str) -> np.ndarray:
         if self.flags.decode in ("both", stage):
@@ -96,7 +101,9 @@ class SupernetFitness:
     def train_epoch(self, genes: np.ndarray, generation: int) -> Tensor:
         """Round robin: batch b trains the weights as individual b mod N uses them."""
         flags, alphas = self.flags, torch.from_numpy(self._alphas(genes, "train")).to(self.device)
-        rate = learner.cosine(flags.learning_rate, flags.learning_rate_min, generation, flags.generations)
+        rate = learner.cosine(
+            flags.learning_rate, flags.learning_rate_min, generation, flags.generations
+        )
 
         def loss(step: int, images: Tensor, labels: Tensor) -> Tensor:
             return F.cross_entropy(self.net(images, alphas[step % len(alphas)]), labels)
@@ -119,7 +126,9 @@ class SupernetFitness:
                         bn.train(self.space.batch_bn_in_stem or not bn.affine)
             with nullcontext() if self.flags.bn == "batch" else folding.folded(self.net):
                 images, indices = self.valid_images, torch.arange(start, stop)
-                hits = learner.count_correct(lambda x: self.net(x, alpha), images, indices, self.batch_size)
+                hits = learner.count_correct(
+                    lambda x: self.net(x, alpha), images, indices, self.batch_size
+                )
         return hits[0]
 
     def score(self, genes: np.ndarray) -> np.ndarray:
@@ -149,7 +158,12 @@ class ProxyFitness:
     """proxy.proxy_fitness of an individual's cell. Nothing is trained, so no cell is scored twice."""
 
     def __init__(self, flags: SearchFlags, data: Data, device: torch.device) -> None:
-        self.flags, self.space, self.device, self.spec = flags, SPACES[flags.space], device, data.spec
+        self.flags, self.space, self.device, self.spec = (
+            flags,
+            SPACES[flags.space],
+            device,
+            data.spec,
+        )
         train = data.splits["train"]
         chosen = np.random.default_rng(flags.seed).permutation(len(train))[:_PROXY_IMAGES]
         images, self.labels = next(train.batches([torch.from_numpy(chosen)]))
@@ -163,7 +177,9 @@ class ProxyFitness:
     def _measure(self, cell: Cell) -> Tensor:
         flags, spec = self.flags, self.spec
         torch.manual_seed(utils.mix_seed(flags.seed))
-        net = self.space.network(flags.init_channels, len(spec.classes), flags.depth, False, cell, spec.shape[0])
+        net = self.space.network(
+            flags.init_channels, len(spec.classes), flags.depth, False, cell, spec.shape[0]
+        )
         return proxy.proxy_fitness(learner.to_device(net, self.device), self.images, self.labels)
 
     def score(self, genes: np.ndarray) -> np.ndarray:
@@ -182,4 +198,7 @@ class ProxyFitness:
         self.known = state["known"]
 
 
-FITNESS: dict[str, type[SupernetFitness | ProxyFitness]] = {"supernet": SupernetFitness, "proxy": ProxyFitness}
+FITNESS: dict[str, type[SupernetFitness | ProxyFitness]] = {
+    "supernet": SupernetFitness,
+    "proxy": ProxyFitness,
+}

@@ -14,7 +14,7 @@ import utils
 from utils import UserError
 
 NAMED_SETS = ("cifar10", "cifar100", "imagenet16-120", "shapes")
-_IN_MEMORY = "<Dataset object>"
+IN_MEMORY = "<Dataset object>"
 
 
 def flag(default: Any, help: str, **rules: Any) -> Any:
@@ -45,13 +45,21 @@ class Flags:
                 setattr(self, field.name, str(value))
             for broken, rule in (
                 (isinstance(value, float) and not math.isfinite(value), "a finite number"),
-                ("choices" in rules and value not in rules["choices"], f"in {rules.get('choices')}"),
+                (
+                    "choices" in rules and value not in rules["choices"],
+                    f"in {rules.get('choices')}",
+                ),
                 ("low" in rules and value < rules["low"], f"at least {rules.get('low')}"),
                 ("high" in rules and value > rules["high"], f"at most {rules.get('high')}"),
                 ("above" in rules and value <= rules["above"], f"above {rules.get('above')}"),
             ):
                 if broken:
                     raise UserError(f"--{field.name} must be {rule}, not {value}")
+
+    @classmethod
+    def free(cls) -> set[str]:
+        """The settings that a resumed run may change."""
+        return {field.name for field in dataclasses.fields(cls) if "free" in field.metadata}
 
     @classmethod
     def parser(cls, description: str | None) -> Parser:
@@ -61,7 +69,9 @@ class Flags:
             rules, kind = field.metadata, (*typing.get_args(field.type), field.type)[0]
             options: dict[str, Any] = {"type": kind if kind in (int, float) else str}
             options |= {"choices": rules.get("choices"), "nargs": "+" if "many" in rules else None}
-            defaults = [] if field.default in (None, "") or field.default is False else [field.default]
+            defaults = (
+                [] if field.default in (None, "") or field.default is False else [field.default]
+            )
             defaults += [
                 f"{values[field.name]} for {' '.join(map(str, conditions.values()))}"
                 for conditions, values in cls.OVERRIDES
@@ -114,7 +124,7 @@ class DataFlags(Flags):
         super().__post_init__()
         # Absolute paths, so that a run resumes from any directory.
         self.data = str(Path(self.data).expanduser().resolve())
-        if isinstance(self.dataset, str) and self.dataset not in (*NAMED_SETS, _IN_MEMORY):
+        if isinstance(self.dataset, str) and self.dataset not in (*NAMED_SETS, IN_MEMORY):
             self.dataset = str(Path(self.dataset).expanduser().resolve())
 
 
@@ -126,7 +136,9 @@ class RunFlags(DataFlags):
     cutout: bool = flag(False, "blank a random square of each training image")
     cutout_length: int | None = flag(None, "its side (default: half the image's)", low=0)
     batch_size: int = flag(64, "images a training step, over all processes", low=2)
-    accumulate: int = flag(1, "compute each step in this many parts, to save memory", low=1, free=True)
+    accumulate: int = flag(
+        1, "compute each step in this many parts, to save memory", low=1, free=True
+    )
     learning_rate: float = flag(0.025, "the initial rate", above=0)
     momentum: float = flag(0.9, "SGD's momentum", low=0, high=1)
     nesterov: bool = flag(False, "Nesterov momentum")
@@ -150,7 +162,7 @@ class RunFlags(DataFlags):
 
     def stored(self) -> dict[str, Any]:
         """The settings as plain data."""
-        dataset = self.dataset if isinstance(self.dataset, str) else _IN_MEMORY
+        dataset = self.dataset if isinstance(self.dataset, str) else IN_MEMORY
         return vars(self) | {"dataset": dataset}
 
     @classmethod
@@ -172,9 +184,7 @@ class RunFlags(DataFlags):
         if "precision" in given:
             before["no_amp"] = False
         settings = cls.resolve(before | given)
-        for name in (f.name for f in fields if "free" not in f.metadata):
+        for name in (f.name for f in fields if f.name not in cls.free()):
             if (now := settings.stored()[name]) != before[name]:
                 raise UserError(f"--{name} {now} contradicts {folder}, which has {before[name]}")
-        if settings.dataset == _IN_MEMORY:
-            raise UserError(f"{folder} ran on a Dataset object: pass it again, from Python")
         return settings

@@ -16,7 +16,7 @@ import image_files
 import named_sets
 import parallel
 import utils
-from flags import NAMED_SETS, DataFlags
+from flags import IN_MEMORY, NAMED_SETS, DataFlags
 from image_files import Catalog, Source
 from utils import UserError
 
@@ -159,6 +159,8 @@ def open_splits(flags: DataFlags, device: torch.device) -> Catalog:
     """The data set's train and test splits, and val if it brings one beside test."""
     if not isinstance(flags.dataset, str):
         found = image_files.from_dataset(flags.dataset)
+    elif flags.dataset == IN_MEMORY:
+        raise UserError("that run's images were a Dataset object: pass it again, from Python")
     elif flags.dataset in NAMED_SETS:
         with parallel.main_first():
             found = named_sets.open_named(flags.dataset, Path(flags.data))
@@ -175,7 +177,9 @@ def open_splits(flags: DataFlags, device: torch.device) -> Catalog:
         splits["test"], splits["train"] = _divide(splits["train"], _TEST_PORTION, classes, "test")
     if flags.max_images:
         if flags.max_images < len(classes):
-            raise UserError(f"--max_images {flags.max_images} is fewer than the {len(classes)} classes")
+            raise UserError(
+                f"--max_images {flags.max_images} is fewer than the {len(classes)} classes"
+            )
         for name, source in splits.items():
             order, turn = _balanced_order(source.labels)
             splits[name] = source.subset(order[np.argsort(turn, kind="stable")[: flags.max_images]])
@@ -187,16 +191,15 @@ def sample(source: Source) -> list[Tensor]:
     return [source[n] for n in np.unique(np.linspace(0, len(source) - 1, 32).astype(int))]
 
 
-def _size(sizes: list[Any], side: int | None, limit: int) -> tuple[int, int]:
-    """(height, width) with `side` as the shorter. Images that differ in size become squares."""
+def shape_for(examples: list[Tensor], side: int | None, limit: int = FINAL_SIDE) -> tuple[int, ...]:
+    """(channels, height, width) with `side` as the shorter. Images of mixed sizes become squares."""
+    sizes = [x.shape[1:] for x in examples]
     height, width = sizes[0]
     if len(set(sizes)) > 1:
         height = width = int(np.median([min(size) for size in sizes]))
     shorter = min(height, width)
-    if not side and shorter < 8:
-        raise UserError(f"the images are {height}x{width}, under 8 pixels; add --image_size 8")
-    side = side or min(shorter, limit)
-    return round(height * side / shorter), round(width * side / shorter)
+    side = side or max(8, min(shorter, limit))
+    return max(map(len, examples)), round(height * side / shorter), round(width * side / shorter)
 
 
 def _check_memory(
@@ -245,7 +248,11 @@ def fingerprint(found: Catalog, content: list[Any]) -> str:
 
 
 def describe(flags: DataFlags, found: Catalog, spec: Spec, note: str) -> None:
-    counts = ", ".join(f"{len(found.splits[name]):,} {name}" for name in ("train", "val", "test") if name in found.splits)
+    counts = ", ".join(
+        f"{len(found.splits[name]):,} {name}"
+        for name in ("train", "val", "test")
+        if name in found.splits
+    )
     names = ", ".join(spec.classes[:10]) + (", ..." if len(spec.classes) > 10 else "")
     channels, height, width = spec.shape
     utils.say(f"data: {flags.dataset if isinstance(flags.dataset, str) else 'a Dataset'}: {counts}")
@@ -265,11 +272,13 @@ def load(
     splits = found.splits
     examples = sample(splits["train"])
     sizes = [tuple(x.shape[1:]) for x in examples]
-    size = _size(sizes, flags.image_size, FINAL_SIDE if train_portion is None else SEARCH_SIDE)
+    shape = shape_for(examples, flags.image_size, SEARCH_SIDE if train_portion else FINAL_SIDE)
     if train_portion is None:
         splits.pop("val", None)
     elif "val" not in splits:
-        splits["train"], splits["val"] = _divide(splits["train"], train_portion, found.classes, "validate")
+        splits["train"], splits["val"] = _divide(
+            splits["train"], train_portion, found.classes, "validate"
+        )
     else:  # shuffled, so that a race's first images are a fair sample
         splits["val"] = splits["val"].subset(_balanced_order(splits["val"].labels)[0])
 
@@ -277,7 +286,7 @@ def load(
         _check_memory([len(source) for source in splits.values()], shape, dtype, _memory(device))
 
     dtype = torch.float32 if any(x.is_floating_point() for x in examples) else torch.uint8
-    shape = (channels or max(map(len, examples)), *size)
+    shape = (channels or shape[0], *shape[1:])
     check(shape, dtype)
     train = _read(splits["train"], torch.empty(shape, dtype=dtype), channels is None, check)
     pixels = {
@@ -288,12 +297,12 @@ def load(
     mean, std = measure(train) if known is None else np.array(known).tolist()
     spec = Spec(found.classes, tuple(train.shape[1:]), mean, std)
     before = "mixed sizes" if len(set(sizes)) > 1 else "{}x{}".format(*sizes[0])
-    describe(flags, found, spec, "" if set(sizes) == {size} else f", resized from {before}")
+    describe(flags, found, spec, "" if set(sizes) == {shape[1:]} else f", resized from {before}")
     images = {
         name: Images(x, torch.from_numpy(splits[name].labels).long(), spec, device)
         for name, x in pixels.items()
         if name != "test" or train_portion is None  # a search only checks that they can be read
     }
     content = [pixels[name].numpy() for name in images]
-    final_shape = (spec.shape[0], *_size(sizes, None if min(map(min, sizes)) >= 8 else 8, FINAL_SIDE))
+    final_shape = (spec.shape[0], *shape_for(examples, None)[1:])
     return Data(spec, images, fingerprint(found, content), final_shape)

@@ -21,7 +21,9 @@ from torch import Tensor
 
 from utils import UserError
 
-_EXTENSIONS = tuple(".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm".split())
+_EXTENSIONS = tuple(
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm".split()
+)
 _FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"]  # not EPS: it is a program
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
@@ -70,7 +72,10 @@ def catalog(where: str, splits: dict[str, tuple[Any, Any]], names: Any = None) -
     number = {value: n for n, value in enumerate(values)}
     sources = {
         split: Source(
-            f"{where} ({split})", items, np.array([number[v] for v in found[split]]), np.arange(len(items))
+            f"{where} ({split})",
+            items,
+            np.array([number[v] for v in found[split]]),
+            np.arange(len(items)),
         )
         for split, (items, _) in splits.items()
     }
@@ -118,7 +123,9 @@ def from_folder(root: Path) -> Catalog:
         paths, labels = [], []
         for class_folder in filter(Path.is_dir, _visible(folder)):
             if not (found := image_paths(class_folder)):
-                raise UserError(f"class {_name(class_folder)!r} is empty: no images in {class_folder}")
+                raise UserError(
+                    f"class {_name(class_folder)!r} is empty: no images in {class_folder}"
+                )
             paths += found
             labels += [_name(class_folder)] * len(found)
         if not paths:
@@ -191,13 +198,15 @@ def from_dataset(dataset: Any) -> Catalog:
     """A map-style Dataset of (image, label), or a dict of them by split name."""
     datasets = dataset if isinstance(dataset, dict) else {"train": dataset}
     if "train" not in datasets or datasets.keys() - _SPLITS.keys():
-        raise UserError(f"a dict of Datasets needs 'train', and may have 'val' and 'test'")
+        raise UserError("a dict of Datasets needs 'train', and may have 'val' and 'test'")
     splits = {
         _SPLITS[name]: (_ImagesOf(d), np.array([np.asarray(d[n][1]) for n in range(len(d))]))
         for name, d in datasets.items()
     }
     numbered = splits["train"][1].dtype.kind == "i"
-    return catalog("the Dataset", splits, getattr(datasets["train"], "classes", None) if numbered else None)
+    return catalog(
+        "the Dataset", splits, getattr(datasets["train"], "classes", None) if numbered else None
+    )
 
 
 def read_image(path: str, header_only: bool = False) -> Any:

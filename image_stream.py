@@ -5,6 +5,7 @@ Memory holds the list of files and a few batches a worker, whatever the size of 
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -54,8 +55,12 @@ class _Reader(Dataset[tuple[Tensor, int]]):
 class Stream:
     """A split with the interface of image_data.Images."""
 
-    def __init__(self, source: Source, spec: Spec, device: torch.device, workers: int) -> None:
-        self.source, self.spec, self.device, self.workers = source, spec, device, workers
+    def __init__(
+        self, source: Source, spec: Spec, device: torch.device, workers: int | None
+    ) -> None:
+        self.source, self.spec, self.device = source, spec, device
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self.workers = min(8, cores) if workers is None else workers
 
     def __len__(self) -> int:
         return len(self.source)
@@ -82,11 +87,14 @@ class Stream:
             raise UserError(str(error).split("UserError: ")[-1]) from None
 
 
-def default_workers() -> int:
-    return min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+def imagenet_folder(data: Path) -> str:
+    """DARTS's --data is the folder that holds imagenet/. P-DARTS's is that folder itself."""
+    return str(data if (data / "train").is_dir() else data / "imagenet")
 
 
-def load(flags: DataFlags, device: torch.device, workers: int, channels: int | None = None) -> Data:
+def load(
+    flags: DataFlags, device: torch.device, workers: int | None, channels: int | None = None
+) -> Data:
     """Open a data set for streaming. Every file's header is checked; the rest, when it is read."""
     found = image_data.open_splits(flags, device)
     found.splits.pop("val", None)

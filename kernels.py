@@ -29,7 +29,9 @@ def _library() -> ctypes.CDLL | None:
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(built)
         except (OSError, subprocess.CalledProcessError):
-            notice = f"note: no C compiler with OpenMP (CC={compiler}); using torch's slower kernels"
+            notice = (
+                f"note: no C compiler with OpenMP (CC={compiler}); using torch's slower kernels"
+            )
             print(notice, file=sys.stderr)
             return None
 
@@ -51,7 +53,9 @@ def _call(name: str, conv: nn.Conv2d, x: Tensor, *tensors: Tensor | None) -> Non
     x = x.contiguous(memory_format=torch.channels_last)
     k, stride, dilation = conv.kernel_size[0], conv.stride[0], conv.dilation[0]
     out_h, out_w = -(-x.shape[2] // stride), -(-x.shape[3] // stride)
-    shape = (ctypes.c_long * 10)(*x.shape, out_h, out_w, k, stride, dilation, torch.get_num_threads())
+    shape = (ctypes.c_long * 10)(
+        *x.shape, out_h, out_w, k, stride, dilation, torch.get_num_threads()
+    )
     pointers = [None if t is None else ctypes.c_void_p(t.data_ptr()) for t in (x, *tensors)]
     getattr(_library(), name)(shape, *pointers)
 

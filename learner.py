@@ -103,7 +103,9 @@ class Learner:
             for step in steps
             for part in step.tensor_split(self.processes)[self.rank].tensor_split(flags.accumulate)
         ]
-        length = min(images.spec.shape[1:]) // 2 if flags.cutout_length is None else flags.cutout_length
+        length = (
+            min(images.spec.shape[1:]) // 2 if flags.cutout_length is None else flags.cutout_length
+        )
         batches = images.batches(parts, Augmentation(not flags.no_flip, length * flags.cutout))
         total = torch.zeros((), device=self.device)
         self.net.train()

@@ -215,3 +215,7 @@ def count_madds(net: nn.Module, image_shape: tuple[int, ...]) -> int:
     for hook in hooks:
         hook.remove()
     return sum(counts)
+
+
+def sizes(net: nn.Module, image_shape: tuple[int, ...]) -> dict[str, int]:
+    return {"params": count_params(net), "madds": count_madds(net, image_shape)}

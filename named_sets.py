@@ -13,7 +13,10 @@ from utils import UserError
 # (mean, deviation) as each space's reference programs have them. Other sets are measured.
 _IMAGENET16 = np.divide([[122.68, 116.66, 104.01], [63.22, 61.26, 65.09]], 255)
 NORMALISATION: dict[tuple[str, str], Any] = {
-    ("darts", "cifar10"): [[0.49139968, 0.48215827, 0.44653124], [0.24703233, 0.24348505, 0.26158768]],
+    ("darts", "cifar10"): [
+        [0.49139968, 0.48215827, 0.44653124],
+        [0.24703233, 0.24348505, 0.26158768],
+    ],
     ("darts", "cifar100"): [[0.5071, 0.4867, 0.4408], [0.2675, 0.2565, 0.2761]],
     ("darts", "imagenet"): [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]],
     ("darts", "imagenet16-120"): _IMAGENET16,
@@ -22,7 +25,13 @@ NORMALISATION: dict[tuple[str, str], Any] = {
     ("nb201", "imagenet16-120"): _IMAGENET16,
 }
 # Known without the data at hand: (classes, image side).
-SIZES = {"cifar10": (10, 32), "cifar100": (100, 32), "imagenet16-120": (120, 16), "shapes": (10, 16)}
+SIZES = {
+    "cifar10": (10, 32),
+    "cifar100": (100, 32),
+    "imagenet16-120": (120, 16),
+    "shapes": (10, 16),
+}
+SIZES["imagenet"] = 1000, 224
 CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 

@@ -21,7 +21,9 @@ class SearchFlags(RunFlags):
     )
     generations: int = flag(50, "each is one epoch of the supernet", low=1, alias="epochs")
     pop_size: int = flag(50, "individuals a generation", low=2)
-    tsize: int | None = flag(None, "EvNAS's tournament (default: a fifth of pop_size, 2 or more)", low=1)
+    tsize: int | None = flag(
+        None, "EvNAS's tournament (default: a fifth of pop_size, 2 or more)", low=1
+    )
     mutate_rate: float = flag(0.1, "a row in EvNAS, a gene in NEvoNAS", low=0, high=1)
     no_crossover: bool = flag(False, "a child is one parent, mutated")
     knn: int = flag(5, "the neighbours that novelty is measured against", low=1)
@@ -30,9 +32,7 @@ class SearchFlags(RunFlags):
         "both", "where genes are decoded", choices=("both", "train", "fitness", "none")
     )
     decode_k: float = flag(1.0, "a chosen operation's value when decoded", above=0)
-    bn: str = flag(
-        "frozen", "BN's statistics when scoring", choices=("frozen", "batch", "running")
-    )
+    bn: str = flag("frozen", "BN's statistics when scoring", choices=("frozen", "batch", "running"))
     race: bool = flag(False, "spend the validation images on those still in contention")
     max_params: float | None = flag(None, "the final network's, in millions", above=0)
     max_madds: float | None = flag(None, "the final network's, in millions", above=0)
@@ -41,21 +41,32 @@ class SearchFlags(RunFlags):
     num_cells: int = flag(5, "cells a stage, in nb201", low=1)
     train_portion: float = flag(0.5, "of the training images; the rest validate", above=0)
     learning_rate_min: float = flag(0.001, "where the cosine schedule ends", low=0)
-    table: str | None = flag(None, "look the result up in NAS-Bench-201: see nasbench.py", free=True)
+    table: str | None = flag(
+        None, "look the result up in NAS-Bench-201: see nasbench.py", free=True
+    )
 
     OVERRIDES = [  # noqa: RUF012
         ({"algo": "evnas"}, {"cutout": True}),
         ({"algo": "random"}, {"cutout": True}),
-        ({"algo": "nevonas"}, {"pop_size": 20, "mutate_rate": 0.2, "objectives": "accuracy novelty"}),
+        (
+            {"algo": "nevonas"},
+            {"pop_size": 20, "mutate_rate": 0.2, "objectives": "accuracy novelty"},
+        ),
         ({"space": "nb201"}, {"nesterov": True}),
         ({"algo": "nevonas", "space": "nb201"}, {"batch_size": 256}),
         ({"dataset": "cifar100"}, {"train_portion": 0.8}),
         ({"dataset": "imagenet16-120"}, {"train_portion": 0.8}),
         ({"preset": "fast"}, {"fitness": "proxy", "num_cells": 1, "generations": 30}),
-        ({"preset": "fast", "algo": "nevonas"}, {"pop_size": 50, "generations": 50}),
+        ({"preset": "fast", "algo": "nevonas"}, {"pop_size": 50}),
         (
             {"preset": "demo"},
-            {"dataset": "shapes", "generations": 4, "pop_size": 6, "batch_size": 32, "cutout": False}
+            {
+                "dataset": "shapes",
+                "generations": 4,
+                "pop_size": 6,
+                "batch_size": 32,
+                "cutout": False,
+            }
             | {"init_channels": 8, "layers": 3, "num_cells": 1, "max_images": 2000}
             | {"train_portion": 0.8, "learning_rate": 0.1, "learning_rate_min": 0.01},
         ),
@@ -80,7 +91,10 @@ class SearchFlags(RunFlags):
                 self.tsize > self.pop_size,
                 f"a tournament of --tsize {self.tsize} is larger than --pop_size {self.pop_size}",
             ),
-            (self.train_portion >= 1, "--train_portion must be below 1, to leave images to validate"),
+            (
+                self.train_portion >= 1,
+                "--train_portion must be below 1, to leave images to validate",
+            ),
             (self.race and self.fitness != "supernet", "--race needs --fitness supernet"),
         ):
             if broken:

@@ -107,7 +107,7 @@ class Sizes:
 
         def measure(genes: np.ndarray) -> np.ndarray:
             net = space.final_network(space.derive(genes), self.num_classes, self.image_shape[0])
-            return np.array([model.count_params(net), model.count_madds(net, self.image_shape)])
+            return np.array([*model.sizes(net, self.image_shape).values()])
 
         base = measure(np.zeros(space.gene_shape))
         extra = np.full((*space.gene_shape, 2), np.inf)  # where the column is never chosen

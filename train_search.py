@@ -1,8 +1,8 @@
 """Search for a cell with EvNAS or NEvoNAS (Sinha and Chen, 2021 and 2022).
 
-    python train_search.py --algo evnas --seed 2 --gpu 0    the EvNAS paper's search
-    python train_search.py --preset fast --space nb201      no training: a minute on a laptop
-    python train_search.py --preset demo                    a small one that downloads nothing
+python train_search.py --algo evnas --seed 2 --gpu 0    the EvNAS paper's search
+python train_search.py --preset fast --space nb201      no training: a minute on a laptop
+python train_search.py --preset demo                    a small one that downloads nothing
 """
 
 import time
@@ -32,7 +32,9 @@ Member = dict[str, Any]  # genotype, fitness and, where used, novelty, params an
 def _algorithm(flags: SearchFlags) -> evolution.RandomSearch:
     common = SPACES[flags.space].gene_shape, flags.pop_size, np.random.default_rng(flags.seed)
     if flags.algo == "evnas":
-        return evolution.GeneticAlgorithm(*common, flags.tsize, flags.mutate_rate, not flags.no_crossover)
+        return evolution.GeneticAlgorithm(
+            *common, flags.tsize, flags.mutate_rate, not flags.no_crossover
+        )
     if flags.algo == "nevonas":
         return evolution.NSGA2(*common, flags.mutate_rate, not flags.no_crossover)
     return evolution.RandomSearch(*common)
@@ -60,7 +62,9 @@ class _Search:
 
         offspring = algorithm.ask()
         if self.limited:
-            offspring = np.stack([self.sizes.shrink(x, self.limits, algorithm.rng) for x in offspring])
+            offspring = np.stack(
+                [self.sizes.shrink(x, self.limits, algorithm.rng) for x in offspring]
+            )
 
         start = time.perf_counter()
         loss = self.fitness.train(offspring, number)
@@ -89,7 +93,9 @@ class _Search:
         columns = {"genotype": list(map(str, cells)), "fitness": self.fitness.score(genes).tolist()}
         if "novelty" in self.flags.objectives:
             architectures = [genotypes.connections(cell) for cell in cells]
-            columns["novelty"] = novelty.novelty(architectures, self.archive, self.flags.knn).tolist()
+            columns["novelty"] = novelty.novelty(
+                architectures, self.archive, self.flags.knn
+            ).tolist()
             self.archive.extend(architectures)
         if self.limited or {"params", "madds"} & set(self.flags.objectives):
             sizes = np.array([self.sizes(one) for one in genes], dtype=np.int64)
@@ -107,7 +113,9 @@ class _Search:
         members = [self.history[-1]["population"][n] for n in self.algorithm.front()]
         front: dict[frozenset[Any], Member] = {}
         for member in sorted(members, key=lambda member: -member["fitness"]):
-            front.setdefault(frozenset(genotypes.connections(genotypes.parse(member["genotype"]))), member)
+            front.setdefault(
+                frozenset(genotypes.connections(genotypes.parse(member["genotype"]))), member
+            )
         several = self.flags.algo == "nevonas" or len(self.flags.objectives) > 1
         return next(iter(front.values())) | ({"front": list(front.values())} if several else {})
 
@@ -140,7 +148,9 @@ def _training_command(flags: SearchFlags, folder: object) -> str:
     names = [name for name in ("dataset", "data") if stored[name] != defaults[name]]
     names += ["gpu"] * (flags.gpu is not None)
     arguments = [word for name in names for word in (f"--{name}", stored[name])]
-    return utils.command("train_final", "--arch", folder, *arguments, *["--no_flip"] * flags.no_flip)
+    return utils.command(
+        "train_final", "--arch", folder, *arguments, *["--no_flip"] * flags.no_flip
+    )
 
 
 def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
@@ -149,12 +159,20 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
     The settings are the flags' names. `dataset` may also be a torch Dataset of (image, label).
     """
     given = settings if dataset is None else settings | {"dataset": dataset}
-    flags = SearchFlags.resumed("train_search", given) if given.get("resume") else SearchFlags.resolve(given)
-    utils.note_unused(given, {"layers", "num_cells"} - {SPACES[flags.space].depth_flag}, flags.space)
-    folder = utils.RunFolder("train_search", flags.save, flags.resume, f"{flags.algo}-{flags.space}")
+    flags = (
+        SearchFlags.resumed("train_search", given)
+        if given.get("resume")
+        else SearchFlags.resolve(given)
+    )
+    utils.note_unused(
+        given, {"layers", "num_cells"} - {SPACES[flags.space].depth_flag}, flags.space
+    )
+    folder = utils.RunFolder(
+        "train_search", flags.save, flags.resume, f"{flags.algo}-{flags.space}"
+    )
     device = utils.choose_device(flags.gpu, flags.device)
-    if flags.table:
-        nasbench.Table(flags.table).check_space(flags.space)  # a bad table should not surface last
+    if table := nasbench.Table(flags.table) if flags.table else None:
+        table.check(flags.space)  # now, though only the closing report reads it
 
     with parallel.process_group(device):
         data = image_data.load(flags, device, flags.space, flags.train_portion)
@@ -169,10 +187,10 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
             result = folder.write("result.json", run.result())
 
     utils.say(f"\nbest cell, with fitness {result['fitness']:.4g}:\n{result['genotype']}")
-    if utils.is_main():
-        visualize.draw_run_if_possible(folder.path)
-        if flags.table:
-            print(nasbench.Table(flags.table).report(genotypes.parse(result["genotype"])))
+    if utils.is_main() and visualize.available():
+        visualize.draw_run(folder.path)
+    if table:
+        utils.say(table.report(genotypes.parse(result["genotype"])))
     if isinstance(flags.dataset, str):
         utils.say(f"\nto train it:\n{_training_command(flags, folder.path)}")
     return result | {"folder": str(folder.path)}

@@ -22,6 +22,10 @@ import parallel
 
 T = TypeVar("T")
 FORMAT = 1  # of config.json, checkpoint.pt and result.json
+_COMMANDS = {"train_search": "evnas-search", "train_final": "evnas-train"}
+_COMMANDS |= {
+    name: f"evnas-{name.replace('_', '-')}" for name in ("train_imagenet", "evaluate", "experiment")
+}
 
 
 class UserError(ValueError):
@@ -51,8 +55,9 @@ def duration(seconds: float) -> str:
 
 def command(script: str, *arguments: object) -> str:
     """A script's command line as this user types it: in a checkout, or as installed."""
-    installed = {"train_search": "search", "train_final": "train"}.get(script, script)
-    start = f"evnas-{installed.replace('_', '-')}" if __package__ else f"python {script}.py"
+    start = (
+        _COMMANDS.get(script, f"python -m evnas.{script}") if __package__ else f"python {script}.py"
+    )
     return f"{start} {shlex.join(map(str, arguments))}"
 
 
@@ -87,6 +92,21 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    content = {"format": FORMAT} | content
+    if is_main():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(content, indent=1).encode())
+    return content
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
 def read_json(path: Path) -> Any:
@@ -201,11 +221,7 @@ class RunFolder:
             self._write_history(state["history"])
 
     def write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
-        content = {"format": FORMAT} | content
-        if is_main():
-            self.path.mkdir(parents=True, exist_ok=True)
-            write_atomically(self.path / name, json.dumps(content, indent=1).encode())
-        return content
+        return write_json(self.path / name, content)
 
     def _write_history(self, history: list[dict[str, Any]]) -> None:
         if is_main():

@@ -180,7 +180,9 @@ class Network201(nn.Module):
         super().__init__()
         self.stem = nn.Sequential(conv(3, c, 3), nn.BatchNorm2d(c))
         stages = [[Cell201(width) for _ in range(num_cells)] for width in (c, 2 * c, 4 * c)]
-        self.cells = nn.ModuleList([*stages[0], Residual(c), *stages[1], Residual(2 * c), *stages[2]])
+        self.cells = nn.ModuleList(
+            [*stages[0], Residual(c), *stages[1], Residual(2 * c), *stages[2]]
+        )
         self.lastact = nn.Sequential(nn.BatchNorm2d(4 * c), nn.ReLU())
         self.classifier = nn.Linear(4 * c, num_classes)
 

@@ -1,0 +1,24 @@
+# These install what they need into .venv. `make demo PYTHON=python` uses your own environment.
+PYTHON ?= .venv/bin/python
+ifeq ($(origin PYTHON),file)
+RUNTIME = .venv/requirements.installed
+DEV = .venv/requirements-dev.installed
+endif
+
+.PHONY: demo test lint
+
+demo: $(RUNTIME)
+	$(PYTHON) train_search.py --preset demo
+
+test: $(DEV)
+	$(PYTHON) -m pytest
+
+lint: $(DEV)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+.venv/%.installed: %.txt requirements.txt
+	test -x .venv/bin/pip || python3 -m venv .venv
+	.venv/bin/python -m pip install -r $<
+	touch $@

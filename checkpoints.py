@@ -1,0 +1,211 @@
+"""Trained networks: ours, and the files of DARTS, P-DARTS, EvNAS and NEvoNAS.
+
+classifier = load("runs/my-training")                    # ours describe themselves
+classifier = load("cifar10_model.pt", arch="DARTS_V2")   # theirs need the cell
+classifier.predict(["cat.jpg"])                          # ['cat']
+"""
+
+import io
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import cell_files
+import genotypes
+import image_data
+import image_files
+import model
+import named_sets
+import utils
+from image_data import Spec
+from image_stream import ZOOM
+from spaces import DARTS, space_of
+from utils import UserError
+
+
+@dataclass
+class Blueprint:
+    """With the images' channels and the number of classes, all that building a network takes."""
+
+    genotype: str
+    init_channels: int
+    depth: int  # layers or, in nb201, cells a stage
+    imagenet: bool = False
+
+    def build(self, classes: int, channels: int, auxiliary: bool = False) -> Any:
+        cell: Any = cell_files.parse(self.genotype, "the network's cell")
+        if self.imagenet and space_of(cell) is not DARTS:
+            raise UserError(
+                "the ImageNet network takes DARTS cells; train this one with train_final"
+            )
+        network = model.NetworkImageNet if self.imagenet else space_of(cell).network
+        return network(self.init_channels, classes, self.depth, auxiliary, cell, channels)
+
+
+@dataclass
+class Classifier:
+    net: Any  # in eval mode, without the auxiliary head
+    spec: Spec
+    blueprint: Blueprint
+    data: dict[str, Any] | None = None  # the flags that chose its images; None for others' files
+
+    @torch.no_grad()
+    def probabilities(self, images: Iterable[Any]) -> Tensor:
+        """(images, classes), for paths, PIL images, or arrays of pixels as in training."""
+        device = next(self.net.parameters()).device
+        rows = [torch.empty(0, len(self.spec.classes))]
+        for n, image in enumerate([images] if isinstance(images, str | Path) else images):
+            if isinstance(image, str | Path):
+                x = image_files.read_image(str(image))
+            else:
+                x = image_files.as_image(image, f"image {n}")
+            x = image_data.normalise(
+                self.spec.prepare(x)[None].to(device), self.spec.moments(device)
+            )
+            rows.append(self.net(x)[0].softmax(1).cpu())
+        return torch.cat(rows)
+
+    def predict(self, images: Iterable[Any]) -> list[str]:
+        return [self.spec.classes[n] for n in self.probabilities(images).argmax(1).tolist()]
+
+    def export_onnx(self, path: str | Path) -> None:
+        """From `images`, normalised and in a batch of any size, to `logits`."""
+        try:
+            import onnx
+            import onnxscript  # noqa: F401
+        except ImportError:
+            raise UserError("export needs two more packages: pip install onnx onnxscript") from None
+        net = self.blueprint.build(len(self.spec.classes), self.spec.shape[0])  # torch's own layers
+        net.load_state_dict(self.net.state_dict())
+        program: Any = torch.onnx.export(
+            _Logits(net).eval(),
+            (torch.zeros(2, *self.spec.shape),),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=({0: torch.export.Dim("batch")},),
+            verbose=False,
+        )
+        program.model.metadata_props["evnas"] = json.dumps(asdict(self.spec))
+        content = io.BytesIO()
+        onnx.save(program.model_proto, content)
+        utils.write_atomically(Path(path), content.getvalue())
+
+
+class _Logits(nn.Module):
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(images)[0]
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A file's content, and the weights in it."""
+    path = path / "checkpoint.pt" if path.is_dir() else path
+    if not path.is_file():
+        raise UserError(f"the weights {path} do not exist")
+    content = utils.load_tensors(path)
+    weights = content.get("state_dict", content) if isinstance(content, dict) else None
+    if not isinstance(weights, dict) or not all(isinstance(x, Tensor) for x in weights.values()):
+        raise UserError(f"{path} holds no trained network; a search's cell goes to --arch")
+    utils.check_format(content, path)
+    weights = {str(key).removeprefix("module."): x for key, x in weights.items()}
+    if any(re.search(r"_ops\.\d+\._ops", key) for key in weights):
+        raise UserError(
+            f"{path} holds a search's supernet, not a trained cell; give that to --arch"
+        )
+    return content, weights
+
+
+def _infer(weights: dict[str, Tensor], cell: genotypes.Cell, path: Path) -> tuple[Blueprint, Spec]:
+    """Others' files record no sizes, but the weights' shapes do. Their recipes give the rest."""
+    imagenet = "stem0.0.weight" in weights
+    stem = "stem0.0.weight" if imagenet else "stem.0.weight"
+    for key, dims in (stem, 4), ("classifier.weight", 2):
+        if key not in weights or weights[key].dim() != dims:
+            raise UserError(f"{path} does not fit the network: it has no usable {key}")
+    (width, channels), classes = weights[stem].shape[:2], len(weights["classifier.weight"])
+    cells = [found for key in weights if (found := re.match(r"cells\.(\d{1,3})\.(\w+)", key))]
+    if space_of(cell) is DARTS:
+        width = (
+            len(weights.get("stem0.3.weight", weights[stem])) if imagenet else max(1, width // 3)
+        )
+        depth = 1 + max((int(found[1]) for found in cells), default=0)
+    else:
+        depth = min((int(found[1]) for found in cells if found[2] == "conv_a"), default=1)
+    name = "imagenet" if imagenet else "cifar100" if classes == 100 else "cifar10"
+    names = named_sets.CIFAR10_CLASSES if (name, classes) == ("cifar10", 10) else range(classes)
+    mean, std = named_sets.NORMALISATION["darts", name]
+    if channels != 3:
+        raise UserError(
+            f"{path} is for {channels} channels, and does not say how to normalise them"
+        )
+    shape, zoom = ((3, 224, 224), ZOOM) if imagenet else ((3, 32, 32), 1.0)
+    return Blueprint(str(cell), width, depth, imagenet), Spec(
+        [*map(str, names)], shape, mean, std, zoom
+    )
+
+
+def _fill(net: nn.Module, weights: dict[str, Tensor], path: Path) -> None:
+    """All of the network's weights, or an error. Old files lack BN's counters."""
+
+    def needed(state: dict[str, Tensor]) -> dict[str, Tensor]:
+        optional = r"^auxiliary_head\.|num_batches_tracked$"
+        return {key: x for key, x in state.items() if not re.search(optional, key)}
+
+    own, theirs = needed(net.state_dict()), needed(weights)
+    for key in (*own, *theirs):
+        if key not in theirs or key not in own:
+            fault = f"it lacks {key}" if key in own else f"the network has no {key}"
+        elif own[key].shape != theirs[key].shape:
+            fault = f"{key} is {tuple(theirs[key].shape)} instead of {tuple(own[key].shape)}"
+        else:
+            continue
+        raise UserError(f"{path} does not fit the network: {fault}; is --arch its cell?")
+    net.load_state_dict(theirs, strict=False)
+
+
+def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifier:
+    """From a file or a training's folder, on the CPU. `sizes`, as flags, replace what it implies."""
+    path = Path(weights).expanduser()
+    content, state = _read(path)
+    cell = None if arch is None else cell_files.load(arch)
+    if "network" in content and "spec" in content:
+        blueprint, spec = Blueprint(**content["network"]), Spec(**content["spec"])
+        if cell is not None and str(cell) != blueprint.genotype:
+            raise UserError(
+                f"{path} was trained with another cell than --arch: {blueprint.genotype}"
+            )
+    elif cell is None:
+        raise UserError(f"{path} does not record its cell: name it with --arch")
+    else:
+        blueprint, spec = _infer(state, cell, path)
+    blueprint = resized(blueprint, sizes)
+    net = blueprint.build(len(spec.classes), spec.shape[0])
+    _fill(net, state, path)
+    return Classifier(net.eval(), spec, blueprint, content.get("data"))
+
+
+def resized(blueprint: Blueprint, flags: dict[str, Any]) -> Blueprint:
+    """With the width and depth that these flags give, if any."""
+    depth = flags.get(space_of(genotypes.parse(blueprint.genotype)).depth_flag)
+    width = flags.get("init_channels") or blueprint.init_channels
+    return replace(blueprint, init_channels=width, depth=depth or blueprint.depth)
+
+
+def transfer(trained: Classifier, net: nn.Module, classes: list[str]) -> None:
+    """Start `net` from trained weights. Its auxiliary head is new; so is a classifier of others."""
+    # Others' files have no class names, so there the same number counts as the same classes.
+    theirs = trained.spec.classes
+    same = theirs == classes if trained.data else len(theirs) == len(classes)
+    state = trained.net.state_dict()
+    kept = {key: x for key, x in state.items() if same or not key.startswith("classifier.")}
+    net.load_state_dict(net.state_dict() | kept)
+    utils.say(f"fine-tuning, with {'the trained' if same else 'a new'} classifier")

@@ -1,0 +1,179 @@
+"""Look cells up in a table of trained accuracies, such as NAS-Bench-201 (Dong and Yang, 2020).
+
+    python nasbench.py TABLE CELL           a cell's accuracies and ranks
+    python nasbench.py FOLDER --csv FILE    convert the NATS-Bench download, once, to a CSV
+
+A table is a CSV with an `arch` column and columns of percentages, or the unpacked folder
+NATS-tss-v1_0-3ffb9-simple. Only reports read it: no search ever does.
+"""
+
+import bz2
+import collections
+import csv
+import io
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import cell_files
+import genotypes
+import utils
+from flags import Parser
+from genotypes import Cell
+from spaces import space_of
+from utils import UserError
+
+# Our column: NATS-Bench's (entry, split).
+_NATS_COLUMNS = {
+    "cifar10_valid": ("cifar10-valid", "x-valid"),
+    "cifar10_test": ("cifar10", "ori-test"),
+    "cifar100_valid": ("cifar100", "x-valid"),
+    "cifar100_test": ("cifar100", "x-test"),
+    "imagenet16_valid": ("ImageNet16-120", "x-valid"),
+    "imagenet16_test": ("ImageNet16-120", "x-test"),
+}
+_NATS_GLOBALS = {"collections.OrderedDict": collections.OrderedDict} | {
+    name: target
+    for name, target in utils.NUMPY_GLOBALS.items()
+    if name.endswith(("dtype", "scalar"))
+}
+
+
+def _unpickle(path: Path) -> Any:
+    if not path.is_file():
+        raise UserError(f"{path} is missing: unpack all of NATS-tss-v1_0-3ffb9-simple.tar")
+    with bz2.open(path) as file:
+        return utils.unpickle(file, path, _NATS_GLOBALS)
+
+
+def _read_nats_entry(path: Path) -> dict[str, float]:
+    """Accuracies after 200 epochs, as means over the seeds."""
+    entry = _unpickle(path)
+    try:
+        return {
+            column: statistics.fmean(
+                run["eval_acc1es"][f"{split}@199"]
+                for (name, _), run in entry["200"]["all_results"].items()
+                if name == dataset
+            )
+            for column, (dataset, split) in _NATS_COLUMNS.items()
+        }
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"{path} is not an entry of NATS-Bench's topology space") from None
+
+
+def _percentage(text: str, where: str) -> float:
+    try:
+        value = float(text.replace(",", ".").removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 100:
+        raise UserError(f"{where} is {text!r}, not a percentage")
+    return value
+
+
+def _read_csv(path: Path) -> dict[str, dict[str, float]]:
+    text = utils.read_text(path).strip()
+    delimiter = max(",;\t", key=text.partition("\n")[0].count)  # a spreadsheet's, by its locale
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        lines = [(reader.line_num, [field.strip() for field in line]) for line in reader]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}") from None
+    header = [name.lower() for name in lines[0][1]] if lines else []
+    names = [name for name in header if name]
+    if "arch" not in names or len(set(names)) < len(names):
+        raise UserError(f"{path} needs a column named arch, and no name twice; it has {names[:10]}")
+    rows: dict[str, dict[str, float]] = {}
+    for number, line in lines[1:]:
+        where = f"{path}, line {number}"
+        if not any(line):
+            continue
+        if len(line) < len(names) or any(line[len(header) :]):
+            raise UserError(f"{where} has {len(line)} fields for {len(header)} columns")
+        fields = {name: field for name, field in zip(header, line, strict=False) if name}
+        cell = str(cell_files.parse(fields.pop("arch", ""), where))
+        row = {name: _percentage(x, f"{where}: {name}") for name, x in fields.items() if x}
+        if rows.setdefault(cell, row) != row:
+            raise UserError(f"{where} repeats a cell, with other accuracies")
+    if not any(rows.values()):
+        raise UserError(f"{path} holds no accuracies")
+    return rows
+
+
+class Table:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._rows: dict[str, Any]  # a cell's accuracies or, in the download, the file of them
+        if self.path.is_dir():
+            meta = _unpickle(self.path / "meta.pickle.pbz2")
+            if not isinstance(meta, dict) or not meta.get("meta_archs"):
+                raise UserError(f"{self.path} is not NATS-Bench's topology space")
+            archs = enumerate(meta["meta_archs"])
+            self._rows = {arch: self.path / f"{n:06}.pickle.pbz2" for n, arch in archs}
+        else:
+            self._rows = _read_csv(self.path)
+
+    def cells(self) -> list[Cell]:
+        return [genotypes.parse(text) for text in self._rows]
+
+    def check(self, space: str, column: str | None = None) -> None:
+        first = cell_files.parse(next(iter(self._rows)), self.path)
+        if (found := space_of(first).name) != space:
+            raise UserError(f"{self.path} holds cells of the {found} space, not of {space}")
+        if column:
+            self.accuracy(first, column)
+
+    def accuracies(self, cell: Cell | str) -> dict[str, float]:
+        if (row := self._rows.get(str(cell))) is None:
+            raise UserError(f"{self.path} has no row for {cell}")
+        return _read_nats_entry(row) if isinstance(row, Path) else row
+
+    def accuracy(self, cell: Cell | str, column: str) -> float:
+        if column not in (row := self.accuracies(cell)):
+            raise UserError(f"{self.path} has no {column} for {cell}; it has {', '.join(row)}")
+        return row[column]
+
+    def report(self, cell: Cell) -> str:
+        """The cell's accuracies and ranks, as lines of text."""
+        lines = [f"trained, according to {self.path}:"]
+        for column, value in self.accuracies(cell).items():
+            lines.append(f"  {column}: {value:.2f} %")
+            if not self.path.is_dir():
+                others = [row[column] for row in self._rows.values() if column in row]
+                lines[-1] += f", rank {1 + sum(x > value for x in others):,} of {len(others):,}"
+        if self.path.is_dir():  # a rank needs every entry, and each takes a tenth of a second
+            again = utils.command("nasbench", self.path, "--csv", "nas_bench_201.csv")
+            lines.append(f"for ranks, convert it once: {again}")
+        return "\n".join(lines)
+
+    def write_csv(self, path: Path) -> None:
+        if path.exists():
+            raise UserError(f"{path} exists already")
+        cells = utils.Progress("reading the table")(self._rows, len(self._rows))
+        rows = [{"arch": cell, **self.accuracies(cell)} for cell in cells]
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+        utils.write_atomically(path, text.getvalue().encode())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with utils.one_line_errors():
+        parser = Parser(__doc__)
+        parser.add_argument("table")
+        wanted = parser.add_mutually_exclusive_group(required=True)
+        wanted.add_argument("cell", nargs="?", help="whatever --arch takes")
+        wanted.add_argument("--csv", type=Path, help="write the whole table to this file")
+        args = parser.parse_args(argv)
+        if args.csv:
+            Table(args.table).write_csv(args.csv)
+        else:
+            print(Table(args.table).report(cell_files.load(args.cell)))
+
+
+if __name__ == "__main__":
+    main()
