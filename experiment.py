@@ -45,7 +45,7 @@ class _Plan:
 
 
 def _sweep(name: str, *values: float) -> _Plan:
-    return _Plan({f"{name} {value}": {name: value} for value in values}, {"space": "nb201"})
+    return _Plan({f"{name} {value}": {name: value} for value in values}, trains=True)
 
 
 _EVNAS, _NEVONAS = {"EvNAS": {"algo": "evnas"}}, {"NEvoNAS": {"algo": "nevonas"}}

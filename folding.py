@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kernels import Separable
+from kernels import Separable, add_pools, pool_slot, takes_whole
 from model_search import MixedNodes
 from operations import DilConv, ReLUConvBN, SepConv
 
@@ -62,13 +62,15 @@ class _FoldedNodes:
     def __init__(self, cell: MixedNodes) -> None:
         self.cell = cell
         self.bias: dict[int, Any] = defaultdict(int)  # by target state
-        # Three kinds of work for each source state, each entry beginning with its target:
+        # Four kinds of work for each source state, each entry beginning with its target:
         self.separable: dict[int, list[tuple[int, Callable[..., Tensor]]]] = defaultdict(list)
         self.dense: dict[int, dict[int, Tensor]] = defaultdict(dict)  # one kernel an edge
+        self.pools: dict[int, Tensor] = {}  # (later nodes, 3, channels), for kernels.add_pools
         self.other: dict[int, list[tuple[int, nn.Module, Tensor]]] = defaultdict(list)
 
     def _fold(self, weights: Tensor, x: Tensor) -> None:
         op: Any
+        last = self.cell.edges[-1][1]
         for row, column, source, target, op in self.cell.operations():
             weight = weights[row, column]
             if type(op) in (SepConv, DilConv):
@@ -84,13 +86,18 @@ class _FoldedNodes:
                 scale, shift = weight, x.new_zeros(x.shape[1])
                 if type(op) is nn.Sequential and isinstance(op[0], nn.MaxPool2d | nn.AvgPool2d):
                     op, (scale, shift) = op[0], _linear(op[1], weight)
-                self.other[source].append((target, op, scale.view(-1, 1, 1).to(x.dtype)))
+                if takes_whole(x) and (slot := pool_slot(op)) is not None:
+                    if source not in self.pools:  # a source's first target comes first
+                        self.pools[source] = x.new_zeros(last + 1 - target, 3, x.shape[1])
+                    self.pools[source][target - last - 1, slot] += scale
+                else:
+                    self.other[source].append((target, op, scale.view(-1, 1, 1).to(x.dtype)))
             self.bias[target] = self.bias[target] + shift
 
     def __call__(self, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
         if not self.bias:
             self._fold(weights, inputs[0])
-        n, c, h, w = inputs[0].shape
+        n, _, h, w = inputs[0].shape
         if getattr(self.cell, "reduction", False):
             h, w = -(-h // 2), -(-w // 2)
         nodes = [
@@ -99,11 +106,13 @@ class _FoldedNodes:
         ]
         states = inputs + nodes
         for source, x in enumerate(states[:-1]):
-            rectified = x if not self.dense[source] and Separable.is_fused(x) else x.relu()
+            rectified = x if not self.dense[source] and takes_whole(x) else x.relu()
             for target, add in self.separable[source]:
                 add(rectified, into=states[target])
             for target, kernel in self.dense[source].items():
                 states[target] += F.conv2d(rectified, kernel, padding=kernel.shape[-1] // 2)
+            if source in self.pools:
+                add_pools(x, self.pools[source], states[-len(self.pools[source]) :])
             outputs: dict[nn.Module, Tensor] = {}  # the edges share their poolings
             for target, op, scale in self.other[source]:
                 if op not in outputs:
@@ -123,7 +132,7 @@ def _fold_separable(layers: Any, scale: Tensor, dtype: torch.dtype) -> Callable[
 
     def both(x: Tensor, into: Tensor) -> Tensor:
         x = first(x, bias=shift)
-        return last(x if Separable.is_fused(x) else x.relu_(), into=into)
+        return last(x if takes_whole(x) else x.relu_(), into=into)
 
     return both
 

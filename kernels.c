@@ -1,4 +1,4 @@
-/* Depthwise convolutions for the CPU, on float32 maps laid out (image, row, column, channel).
+/* Depthwise convolutions and poolings for the CPU, on float32 maps laid out (image, row, column, channel).
  *
  * kernels.py compiles and calls these. A vector holds LANES channels of one pixel. Each group of
  * LANES channels of an image is first copied into a zero-bordered frame, so that the inner loops
@@ -177,5 +177,30 @@ void separable(const Shape *shape, const float *x, const float *taps, const floa
                 }
         }
         free(memory), free(middle);
+    }
+}
+
+/* For scoring: add a state's 3x3 maximum, its 3x3 average and the state itself to each node that
+ * it feeds. scales is (nodes, 3, c), in that order. LANES must divide c. */
+void pools(const Shape *shape, const float *x, long nodes, const float *scales, float **outs) {
+    Shape s = *shape;
+    long c = s.c / LANES;
+#pragma omp parallel for num_threads(s.threads)
+    EACH(n, s.n) EACH(i, s.out_h) EACH(j, s.out_w) EACH(g, c) {
+        long row = i * s.stride, column = j * s.stride, count = 0;
+        const vec *centre = (const vec *)x + ((n * s.h + row) * s.w + column) * c + g;
+        vec most = *centre, sum = {0};
+        for (long a = -(row > 0); a <= (row + 1 < s.h); a++)
+            for (long b = -(column > 0); b <= (column + 1 < s.w); b++, count++) {
+                vec v = centre[(a * s.w + b) * c];
+                mask more = v > most;
+                most = (vec)(((mask)v & more) | ((mask)most & ~more)), sum += v;
+            }
+        sum *= 1.0f / count;
+        EACH(t, nodes) {
+            const vec *scale = (const vec *)scales + 3 * t * c + g;
+            vec *out = (vec *)outs[t] + ((n * s.out_h + i) * s.out_w + j) * c + g;
+            *out += scale[0] * most + scale[c] * sum + scale[2 * c] * *centre;
+        }
     }
 }

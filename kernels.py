@@ -49,15 +49,25 @@ def _new_output(conv: nn.Conv2d, x: Tensor) -> Tensor:
     return torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
 
 
-def _call(name: str, conv: nn.Conv2d, x: Tensor, *tensors: Tensor | None) -> None:
+def takes_whole(x: Tensor) -> bool:
+    """Whether the scoring kernels take this map: its channels fill whole vectors."""
+    lanes = _lanes(x)
+    return lanes > 0 and x.shape[1] % lanes == 0
+
+
+def _window(conv: nn.Conv2d) -> tuple[int, int, int]:
+    return conv.kernel_size[0], conv.stride[0], conv.dilation[0]
+
+
+def _call(name: str, window: tuple[int, int, int], x: Tensor, *arguments: Any) -> None:
     x = x.contiguous(memory_format=torch.channels_last)
-    k, stride, dilation = conv.kernel_size[0], conv.stride[0], conv.dilation[0]
+    k, stride, dilation = window
     out_h, out_w = -(-x.shape[2] // stride), -(-x.shape[3] // stride)
     shape = (ctypes.c_long * 10)(
         *x.shape, out_h, out_w, k, stride, dilation, torch.get_num_threads()
     )
-    pointers = [None if t is None else ctypes.c_void_p(t.data_ptr()) for t in (x, *tensors)]
-    getattr(_library(), name)(shape, *pointers)
+    plain = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in (x, *arguments)]
+    getattr(_library(), name)(shape, *plain)
 
 
 def _taps(weight: Tensor) -> Tensor:
@@ -70,7 +80,7 @@ class _DepthwiseFunction(torch.autograd.Function):
         ctx.conv = conv
         ctx.save_for_backward(x, weight)
         out = _new_output(conv, x)
-        _call("depthwise", conv, x, _taps(weight), out)
+        _call("depthwise", _window(conv), x, _taps(weight), out)
         return out
 
     @staticmethod
@@ -81,7 +91,7 @@ class _DepthwiseFunction(torch.autograd.Function):
         flipped = _taps(weight.flip(2, 3))
         grad_x = torch.empty_like(x, memory_format=torch.channels_last)
         grad_taps = x.new_empty(len(x), *flipped.shape)
-        _call("depthwise_backward", ctx.conv, x, flipped, grad, grad_x, grad_taps)
+        _call("depthwise_backward", _window(ctx.conv), x, flipped, grad, grad_x, grad_taps)
         return grad_x, grad_taps.sum(0).permute(2, 0, 1).unsqueeze(1), None
 
 
@@ -96,7 +106,7 @@ def accelerate(net: nn.Module) -> None:
     """Route the network's square, size-keeping depthwise convolutions through the kernels."""
     for conv in net.modules():
         if type(conv) is nn.Conv2d and conv.groups == conv.in_channels == conv.out_channels:
-            k, stride, dilation = conv.kernel_size[0], conv.stride[0], conv.dilation[0]
+            k, stride, dilation = _window(conv)
             geometry = [conv.kernel_size, conv.stride, conv.dilation, conv.padding]
             square = geometry == [(n, n) for n in (k, stride, dilation, dilation * (k // 2))]
             if square and k % 2 and conv.bias is None and conv.padding_mode == "zeros":
@@ -104,28 +114,41 @@ def accelerate(net: nn.Module) -> None:
 
 
 class Separable:
-    """ReLU, a depthwise convolution and a 1x1 convolution, for inference on channels_last maps."""
+    """ReLU, a depthwise convolution and a 1x1 convolution, for inference on channels_last maps.
+
+    Unless `takes_whole(x)`, the caller applies the ReLU.
+    """
 
     def __init__(self, depthwise: nn.Conv2d, pointwise: Tensor, dtype: torch.dtype) -> None:
         self.conv, self.weight = depthwise, depthwise.weight.detach().to(dtype)
         self.taps = _taps(self.weight)
         self.matrix = pointwise.flatten(1).T.contiguous().to(dtype)  # (C_in, C_out)
 
-    @staticmethod
-    def is_fused(x: Tensor) -> bool:
-        """Whether the kernel takes this map. If not, the caller applies the ReLU."""
-        lanes = _lanes(x)
-        return lanes > 0 and x.shape[1] % lanes == 0
-
     def __call__(self, x: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
         """The result plus `bias` as a new map, or the result added to the map `into`."""
         conv = self.conv
         out = _new_output(conv, x) if into is None else into
-        if self.is_fused(x):
-            _call("separable", conv, x, self.taps, self.matrix, bias, out)
+        if takes_whole(x):
+            _call("separable", _window(conv), x, self.taps, self.matrix, bias, out)
             return out
         x = F.conv2d(x, self.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
         pixels = out.permute(0, 2, 3, 1).view(-1, conv.groups)
         x = x.permute(0, 2, 3, 1).reshape(pixels.shape)
         torch.addmm(pixels if bias is None else bias, x, self.matrix, out=pixels)
         return out
+
+
+def pool_slot(op: nn.Module) -> int | None:
+    """Which of the three terms of `add_pools` this operation is, if any."""
+    if type(op) is nn.MaxPool2d and (op.kernel_size, op.padding, op.dilation) == (3, 1, 1):
+        return None if op.ceil_mode else 0
+    if type(op) is nn.AvgPool2d and (op.kernel_size, op.padding) == (3, 1):
+        return None if op.ceil_mode or op.count_include_pad or op.divisor_override else 1
+    return 2 if type(op) is nn.Identity else None
+
+
+def add_pools(x: Tensor, scales: Tensor, nodes: list[Tensor]) -> None:
+    """Add x's 3x3 maximum, its average and x to each node, times scales: (nodes, 3, channels)."""
+    stride = 1 if x.shape == nodes[0].shape else 2
+    pointers = (ctypes.c_void_p * len(nodes))(*(node.data_ptr() for node in nodes))
+    _call("pools", (3, stride, 1), x, ctypes.c_long(len(nodes)), scales, pointers)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from genotypes import EDGES_201, Genotype, Genotype201
-from operations import OPS, ResidualBlock, drop_path, preprocess, stem
+from operations import OPS, ResidualBlock, concat, drop_path, preprocess, stem
 
 
 class _Cell(nn.Module):
@@ -44,7 +44,7 @@ class _Cell(nn.Module):
 
         for i in range(0, len(self._ops), 2):
             states.append(branch(i) + branch(i + 1))
-        return torch.cat([states[i] for i in self.concat], 1)
+        return concat([states[i] for i in self.concat])
 
 
 class _PoolTo2x2(nn.Module):

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from genotypes import EDGES, EDGES_201, PRIMITIVES, PRIMITIVES_201
-from operations import OPS, Chain, ResidualBlock, Zero, preprocess, stem
+from operations import OPS, Chain, ResidualBlock, Zero, concat, preprocess, stem
 
 
 class _MixedOp(nn.Module):
@@ -107,7 +107,7 @@ class _Cell(MixedNodes):
 
     def forward(self, s0: Tensor, s1: Tensor, weights: Tensor) -> Tensor:
         inputs = [self.preprocess0(s0), self.preprocess1(s1)]
-        return torch.cat(self.mix(inputs, weights[int(self.reduction)]), 1)
+        return concat(self.mix(inputs, weights[int(self.reduction)]))
 
 
 class Network(nn.Module):

@@ -99,7 +99,7 @@ class FactorizedReduce(nn.Module):
         # Slices instead of strides: on the CPU, torch 2.14 crashes in the backward pass of a
         # strided 1x1 convolution on a large channels_last map of few channels.
         even, odd = x[:, :, ::2, ::2].relu(), x[:, :, 1::2, 1::2].relu()
-        return self.bn(torch.cat([self.conv_1(even), self.conv_2(odd)], 1))
+        return self.bn(concat([self.conv_1(even), self.conv_2(odd)]))
 
 
 class ResidualBlock(nn.Module):
@@ -125,6 +125,16 @@ def stem(C_in: int, C_out: int, stride: int = 1) -> nn.Sequential:
 def preprocess(C_in: int, C_out: int, halve: bool, affine: bool = True) -> nn.Module:
     """Bring a DARTS cell's input to the cell's width and, after a reduction, to its size."""
     return FactorizedReduce(C_in, C_out, affine) if halve else ReLUConvBN(C_in, C_out, 1, 1, affine)
+
+
+def concat(maps: list[Tensor]) -> Tensor:
+    """Join maps along their channels."""
+    for x in maps:
+        # In channels_last each map's gradient is a slice with gaps, on which BN's backward pass is
+        # several times slower than on a copy.
+        if x.requires_grad and x.is_cpu and x.stride(1) == 1:
+            x.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+    return torch.cat(maps, 1)
 
 
 def drop_path(x: Tensor, drop_prob: float) -> Tensor:

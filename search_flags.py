@@ -60,14 +60,8 @@ class SearchFlags(RunFlags):
         ({"preset": "fast", "algo": "nevonas"}, {"pop_size": 50}),
         (
             {"preset": "demo"},
-            {
-                "dataset": "shapes",
-                "generations": 4,
-                "pop_size": 6,
-                "batch_size": 32,
-                "cutout": False,
-            }
-            | {"init_channels": 8, "layers": 3, "num_cells": 1, "max_images": 2000}
+            {"dataset": "shapes", "max_images": 1000, "generations": 4, "pop_size": 6}
+            | {"init_channels": 8, "layers": 3, "num_cells": 1, "batch_size": 32, "cutout": False}
             | {"train_portion": 0.8, "learning_rate": 0.1, "learning_rate_min": 0.01},
         ),
     ]

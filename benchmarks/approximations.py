@@ -1,0 +1,84 @@
+"""What racing and lower precision do to the ranking, on the supernet that a search has trained.
+
+    python benchmarks/approximations.py RUN_FOLDER
+
+A pool of random cells is scored once on every validation image. Each race is then replayed from
+those answers, on a new draw of 50 of the cells and a new order of the images.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import fitness
+import folding
+import image_data
+import utils
+from ranking import kendall_tau
+from search_flags import SearchFlags
+
+
+def answers(scorer, genes, images):
+    """Whether each individual is right about each of the first validation images."""
+    rows, batches = [], list(torch.arange(images).split(scorer.batch_size))
+    for one in utils.Progress("scoring")(genes, len(genes)):
+        alpha = torch.from_numpy(scorer.space.decode(one, 1)).float().to(scorer.device)
+        with scorer.learner.autocast():
+            folding.calibrate(scorer.net, scorer.calibration, alpha)
+            with folding.folded(scorer.net):
+                batch = scorer.valid_images.batches(batches)
+                rows.append(torch.cat([scorer.net(x, alpha).argmax(1) == y for x, y in batch]))
+    return torch.stack(rows).cpu().numpy()
+
+
+def replay(right):
+    """One race: the winner's loss in points, and tau over all and over the true lower half."""
+    raced = fitness.race(lambda who, start, stop: right[who, start:stop].sum(1), *right.shape)
+    true = 100 * right.mean(1)
+    lower = np.argsort(true)[: len(true) // 2]
+    taus = kendall_tau(raced, true), kendall_tau(raced[lower], true[lower])
+    return true.max() - true[raced.argmax()], *taus
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("--cells", type=int, default=80)
+    parser.add_argument("--races", type=int, default=200)
+    args = parser.parse_args()
+    flags = SearchFlags.resumed("train_search", {"resume": args.run, "precision": "float32"})
+    device, rng = utils.choose_device(flags.gpu, flags.device), np.random.default_rng(0)
+    data = image_data.load(flags, device, flags.space, flags.train_portion)
+    scorer = fitness.SupernetFitness(flags, data, device)
+    scorer.load_state_dict(utils.load_tensors(Path(args.run, "checkpoint.pt")))
+    genes = rng.random((args.cells, *scorer.space.gene_shape))
+
+    right = answers(scorer, genes, len(scorer.valid_images))
+    accuracy = 100 * right.mean(1)
+    print(f"{args.cells} cells score {accuracy.min():.2f} to {accuracy.max():.2f} %")
+    draws = (rng.permutation(right)[:50] for _ in range(args.races))
+    lost, tau, lower = np.array([replay(rng.permutation(draw, axis=1)) for draw in draws]).T
+    print(
+        f"{args.races} races: the winner is {lost.mean():.3f} points below the best on average, "
+        f"{lost.max():.2f} at worst, and is the best in {100 * (lost == 0).mean():.0f} %; "
+        f"tau {tau.mean():.2f} over all, {lower.mean():.2f} in the lower half"
+    )
+
+    scorer.learner.dtype, images = torch.bfloat16, min(2048, right.shape[1])
+    exact, rounded = (
+        100 * x.mean(1) for x in (right[:24, :images], answers(scorer, genes[:24], images))
+    )
+    print(
+        f"bfloat16, {len(exact)} cells on {images} images: scores move by "
+        f"{abs(exact - rounded).mean():.2f} points on average; tau {kendall_tau(exact, rounded):.2f}"
+    )
+
+
+if __name__ == "__main__":
+    with utils.one_line_errors():
+        main()

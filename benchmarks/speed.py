@@ -1,0 +1,353 @@
+"""Time evnas beside the plain networks of baseline.py. Run nothing else meanwhile.
+
+    python benchmarks/speed.py                          half an hour on two cores
+    python benchmarks/speed.py --only darts nb201       some of the sections
+
+Each measurement has a process of its own, so that its peak memory is its own. The images are
+noise, which takes as long as any others. Figures are medians, with the range in brackets.
+"""
+
+import argparse
+import contextlib
+import io
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import baseline
+import fitness
+import genotypes
+import image_data
+import image_stream
+import model
+import novelty
+import train_search
+import trainer
+import utils
+from flags import DataFlags
+from search_flags import SearchFlags
+from spaces import SPACES
+
+SECTIONS = ["darts", "nb201", "final", "generation", "scaling"]
+
+
+@dataclass
+class Setup:
+    device: torch.device
+    toy: bool = False  # small enough for a test; the figures then mean nothing
+
+    def __post_init__(self):
+        self.images, self.repeats, self.pop_size = (32, 1, 3) if self.toy else (2048, 3, 50)
+        self.supernet = {"init_channels": 4, "layers": 3, "num_cells": 1} if self.toy else {}
+        self.steps = 1 if self.device.type == "cpu" else 10  # a timing of training
+
+    def seconds(self, work, repeats=None):
+        times = []
+        for _ in range(repeats or self.repeats):
+            torch.get_device_module(self.device).synchronize()
+            start = time.perf_counter()
+            work()
+            torch.get_device_module(self.device).synchronize()
+            times.append(time.perf_counter() - start)
+        return np.array(times)
+
+    def data(self, train, val=2):
+        spec = image_data.Spec([*"0123456789"], (3, 32, 32), [0.5] * 3, [0.25] * 3)
+        splits = {
+            name: image_data.Images(*noise(count), spec, self.device)
+            for name, count in (("train", train), ("val", val))
+        }
+        return image_data.Data(spec, splits, "")
+
+    def fitness(self, space, train, val, **settings):
+        flags = SearchFlags.resolve({"space": space} | self.supernet | settings)
+        return fitness.SupernetFitness(flags, self.data(train, val), self.device)
+
+    def final_flags(self):
+        return trainer.TrainFlags.resolve(self.supernet | {"arch": str(genotypes.EvNAS_A)})
+
+    def plain(self, kind):
+        """The baseline's network, and what it takes after the images."""
+        if kind == "final":
+            flags = self.final_flags()
+            net = baseline.Network(flags.init_channels, 10, flags.layers, genotypes.EvNAS_A)
+            net.drop_path_prob = flags.drop_path_prob / 2
+            return net.to(self.device), []
+        flags = SearchFlags.resolve({"space": kind} | self.supernet)
+        network = baseline.Network if kind == "darts" else baseline.Network201
+        alpha = torch.rand(SPACES[kind].gene_shape, device=self.device)
+        return network(flags.init_channels, 10, flags.depth).to(self.device), [alpha]
+
+
+def noise(count):
+    return torch.randint(256, (count, 3, 32, 32), dtype=torch.uint8), torch.arange(count) % 10
+
+
+def individuals(space, count):
+    return np.random.default_rng(0).random((count, *SPACES[space].gene_shape))
+
+
+def _with_memory(measure, setup, *arguments):
+    utils.choose_device(None, str(setup.device))
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = measure(setup, *arguments)
+    if setup.device.type == "cuda":
+        return result, torch.cuda.max_memory_allocated() / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def alone(measure, setup, *arguments):
+    """(measure(setup, *arguments), peak GB), from a new process."""
+    if setup.toy:
+        return _with_memory(measure, setup, *arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_with_memory, measure, setup, *arguments).result()
+
+
+# The measurements. Unless named otherwise they return images a second, one figure a repeat.
+
+
+@torch.no_grad()
+def plain_scoring(setup, space, batch_size, images, repeats=None):
+    net, alpha = setup.plain(space)
+    x = torch.randn(batch_size, 3, 32, 32, device=setup.device)
+    batches = max(1, images // batch_size)
+    net(x, *alpha)
+    work = setup.seconds(lambda: [net(x, *alpha).argmax(1) for _ in range(batches)], repeats)
+    return batches * batch_size / work
+
+
+def our_scoring(setup, space, precision="float32"):
+    """Whole candidates: calibration, folding and normalising the images are counted."""
+    scorer = setup.fitness(space, 64, setup.images, precision=precision)
+    alpha = torch.rand(SPACES[space].gene_shape, device=setup.device)
+    scorer.count_correct(alpha, 0, setup.images // 16)
+    return setup.images / setup.seconds(lambda: scorer.score(individuals(space, 1)))
+
+
+def calibration_seconds(setup):
+    scorer = setup.fitness("darts", 64, 2, precision="float32")
+    return setup.seconds(lambda: scorer.score(individuals("darts", 1)), 1 + setup.repeats)[1:]
+
+
+def plain_training(setup, kind, batch_size):
+    net, alpha = setup.plain(kind)
+    optimizer = torch.optim.SGD(net.parameters(), 0.025, 0.9, weight_decay=3e-4)
+    x = torch.randn(batch_size, 3, 32, 32, device=setup.device)
+    labels = torch.arange(batch_size, device=setup.device) % 10
+
+    def steps():
+        for _ in range(setup.steps):
+            optimizer.zero_grad()
+            heads = [net(x, *alpha)] if alpha else net(x)
+            weighted = zip((1, 0.4), heads, strict=False)
+            sum(weight * F.cross_entropy(logits, labels) for weight, logits in weighted).backward()
+            torch.nn.utils.clip_grad_norm_(net.parameters(), 5)
+            optimizer.step()
+
+    steps()
+    return setup.steps * batch_size / setup.seconds(steps)
+
+
+def our_training(setup, kind, batch_size, precision="float32"):
+    """The scripts' own loop, augmentation included."""
+    images = setup.steps * batch_size
+    if kind == "final":
+        flags = setup.final_flags()
+        flags.batch_size, flags.precision = batch_size, precision
+        run = trainer.Trainer(flags, setup.data(images), setup.device)
+        arguments = [flags.epochs // 2]
+    else:
+        run = setup.fitness(kind, images, 2, batch_size=batch_size, precision=precision)
+        arguments = [individuals(kind, 2), 0]
+    return images / setup.seconds(lambda: run.train_epoch(*arguments), 1 + setup.repeats)[1:]
+
+
+def generation_seconds(setup):
+    """A whole search of one generation, from reading the images to the last file."""
+    with tempfile.TemporaryDirectory() as folder:
+        (x, y), (x_val, y_val) = noise(setup.images), noise(setup.images)
+        arrays = {"x_train": x, "y_train": y, "x_val": x_val, "y_val": y_val}
+        np.savez(f"{folder}/noise.npz", **arrays, x_test=x[:10], y_test=y[:10])
+        settings = {"generations": 1, "pop_size": setup.pop_size, "save": f"{folder}/run"}
+        settings |= setup.supernet | {"device": str(setup.device), "precision": "float32"}
+        return setup.seconds(lambda: train_search.search(f"{folder}/noise.npz", **settings), 1)[0]
+
+
+def madds_a_second(setup):
+    side = 64 if setup.toy else 2048 if setup.device.type == "cpu" else 8192
+    x = torch.randn(side, side, device=setup.device)
+    return side**3 / setup.seconds(lambda: x @ x, 11)[1:]
+
+
+def scoring_seconds(setup, population, images):
+    scorer = setup.fitness("darts", 64, images, layers=3)
+    scorer.score(individuals("darts", 1))
+    return setup.seconds(lambda: scorer.score(individuals("darts", population)))
+
+
+def novelty_seconds(setup, archive):
+    cells = [genotypes.connections(genotypes.derive(x)) for x in individuals("darts", archive)]
+    return setup.seconds(lambda: novelty.novelty(cells[:20], cells))
+
+
+def loading_seconds(setup, count, streamed):
+    with tempfile.TemporaryDirectory() as folder:
+        for n in range(count):
+            Path(folder, str(n % 2)).mkdir(exist_ok=True)
+            pixels = np.random.default_rng(n).integers(256, size=(64, 64, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(f"{folder}/{n % 2}/{n}.jpg")
+        flags = DataFlags(dataset=folder, image_size=64)
+
+        def stream():
+            images = image_stream.load(flags, setup.device, 0).splits["train"]
+            for _ in images.batches(list(torch.arange(len(images)).split(32))):
+                pass
+
+        return setup.seconds(
+            stream if streamed else lambda: image_data.load(flags, setup.device, "darts")
+        )
+
+
+# The report.
+
+
+def spread(values):
+    return f"{np.median(values):.4g} ({np.min(values):.4g} to {np.max(values):.4g})"
+
+
+def compare(name, plain, ours):
+    """Each side is (rates, peak GB). The ratio's range sets the extremes against each other."""
+    ratio = np.median(ours[0]) / np.median(plain[0])
+    low, high = ours[0].min() / plain[0].max(), ours[0].max() / plain[0].min()
+    print(
+        f"{name}: {ratio:.1f}x ({low:.1f} to {high:.1f}); images/s: baseline {spread(plain[0])}, "
+        f"evnas {spread(ours[0])}; peak GB: baseline {plain[1]:.2f}, evnas {ours[1]:.2f}"
+    )
+    return plain[0], ours[0]
+
+
+def scoring(setup, space):
+    sizes = [16, 32, 64, 128, 256] if setup.device.type == "cpu" else [512, 1024, 2048]
+    sizes = sizes[:1] if setup.toy else sizes
+    best = max(sizes, key=lambda size: alone(plain_scoring, setup, space, size, 128, 1)[0][0])
+    plain = alone(plain_scoring, setup, space, best, setup.images)
+    rates = compare(
+        f"{space} scoring (baseline batch {best})", plain, alone(our_scoring, setup, space)
+    )
+    lower = "bfloat16" if setup.device.type == "cpu" else "auto"
+    if space == "darts":
+        compare(f"  with --precision {lower}", plain, alone(our_scoring, setup, space, lower))
+    return rates
+
+
+def training(setup, kind, batch_size):
+    """We keep the recipe's batch. The baseline gets its fastest, but its memory is the recipe's."""
+    batch_size = 4 if setup.toy else batch_size
+    other = batch_size // 2 if setup.device.type == "cpu" else batch_size * 2
+    tried = {size: alone(plain_training, setup, kind, size) for size in (batch_size, other)}
+    best = max(tried, key=lambda size: np.median(tried[size][0]))
+    plain = tried[best][0], tried[batch_size][1]
+    name = f"{kind} training (batch {batch_size}, baseline {best})"
+    rates = compare(name, plain, alone(our_training, setup, kind, batch_size))
+    if setup.device.type == "cuda":
+        compare("  in mixed precision", plain, alone(our_training, setup, kind, batch_size, "auto"))
+    return rates
+
+
+def generation(setup, score, train):
+    def plain(images, candidates):  # seconds, from each of the baseline's sampled candidates
+        return images / np.median(train[0]) + candidates * images / score[0]
+
+    ours = alone(generation_seconds, setup)[0]
+    print(
+        f"a generation of {setup.pop_size} on {setup.images} + {setup.images} images, run once: "
+        f"{spread(plain(setup.images, setup.pop_size) / ours)}x; evnas {ours:.0f} s"
+    )
+    used = []
+
+    def count(who, start, stop):  # how many images a race uses does not depend on who wins
+        used.extend([stop - start] * len(who))
+        return np.zeros(len(who))
+
+    fitness.race(count, 50, 25_000)
+    calibration = np.median(alone(calibration_seconds, setup)[0])
+    an_image = 1 / np.median(score[1]) - calibration / setup.images
+    ours = 25_000 / np.median(train[1]) + sum(used) * an_image + len(used) * calibration
+    print(
+        f"a paper-size generation with --race, calculated: {spread(plain(25_000, 50) / ours)}x; "
+        f"{sum(used):,} images and {len(used)} calibrations of {calibration:.2f} s"
+    )
+
+
+def share_of_the_machine(setup, rates):
+    net = setup.fitness("darts", 64, 2).net
+    net.forward = lambda x: type(net).forward(net, x, torch.zeros(2, 14, 8))
+    madds, peak = model.count_madds(net, (3, 32, 32)), alone(madds_a_second, setup)[0]
+    shares = [f"{100 * madds * np.median(side) / np.median(peak):.1f} %" for side in rates]
+    print(
+        f"matrix products: {spread(peak / 1e9)} G multiply-adds/s; at {madds / 1e6:.0f} M an "
+        f"image, the baseline scores at {shares[0]} of that and evnas at {shares[1]}"
+    )
+
+
+def scaling(setup):
+    n = 2 if setup.toy else 64
+    for name, measure, arguments in (
+        ("population", scoring_seconds, lambda k: (k * max(1, n // 16), n)),
+        ("validation images", scoring_seconds, lambda k: (1, k * 4 * n)),
+        ("archive", novelty_seconds, lambda k: (k * 16 * n,)),
+        ("images loaded", loading_seconds, lambda k: (k * 8 * n, False)),
+        ("images streamed", loading_seconds, lambda k: (k * 8 * n, True)),
+    ):
+        small, large = (alone(measure, setup, *arguments(k)) for k in (1, 10))
+        print(
+            f"ten times the {name}: {spread(large[0] / np.median(small[0]))} times the time; "
+            f"peak GB {small[1]:.2f}, then {large[1]:.2f}"
+        )
+
+
+def report(setup, sections=SECTIONS):
+    sys.stdout.reconfigure(line_buffering=True)
+    print(f"torch {torch.__version__}, {setup.device}, {torch.get_num_threads()} threads")
+    if "darts" in sections or "generation" in sections:
+        score, train = scoring(setup, "darts"), training(setup, "darts", 64)
+        share_of_the_machine(setup, score)
+    if "nb201" in sections:
+        scoring(setup, "nb201")
+        training(setup, "nb201", 64)
+    if "final" in sections:
+        training(setup, "final", 96)
+    if "generation" in sections:
+        generation(setup, score, train)
+    if "scaling" in sections:
+        scaling(setup)
+
+
+def parser(description):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the best here)")
+    parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS, help="timings")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to see that it runs")
+    return parser
+
+
+if __name__ == "__main__":
+    with utils.one_line_errors():
+        args = parser(__doc__).parse_args()
+        report(Setup(utils.choose_device(None, args.device), args.toy), args.only)
