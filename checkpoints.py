@@ -173,7 +173,7 @@ def _fill(net: nn.Module, weights: dict[str, Tensor], path: Path) -> None:
 
 
 def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifier:
-    """From a file or a training's folder, on the CPU. `sizes`, as flags, replace what it implies."""
+    """From a file or a training's folder, on the CPU. `sizes`, as flags, replace its own."""
     path = Path(weights).expanduser()
     content, state = _read(path)
     cell = None if arch is None else cell_files.load(arch)

@@ -36,7 +36,7 @@ def row_mutation(genes: np.ndarray, rate: float, rng: Generator) -> np.ndarray:
 # NSGA-II's operators. `scores` is (individuals, objectives).
 
 
-def _dominates(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _dominates(a: np.ndarray, b: np.ndarray) -> Any:
     return (a >= b).all(-1) & (a > b).any(-1)
 
 

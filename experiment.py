@@ -203,16 +203,14 @@ class _Experiment:
 
     def ranking(self) -> Rows:
         assert self.table
-        (label,), cells, rows = self.rows, self.table.cells(), {}
-        cells = [
-            cells[n] for n in np.random.default_rng(0).permutation(len(cells))[: self.args.sample]
-        ]
+        rows: Rows = {}
+        (label,), cells = self.rows, self.table.cells()
+        drawn = np.random.default_rng(0).permutation(len(cells))[: self.args.sample]
+        cells = [cells[n] for n in drawn]
         truth = np.array([self.table.accuracy(cell, self._column(label)) for cell in cells])
         for seed in self.seeds:
-            settings, folder = (
-                self.rows[label] | {"seed": seed, "race": False},
-                self._path(label, seed),
-            )
+            settings = self.rows[label] | {"seed": seed, "race": False}
+            folder = self._path(label, seed)
             flags, state = SearchFlags.resolve(settings), None
             if flags.fitness == "supernet":  # it is the fitness as a search leaves it
                 _once(search, folder, settings)
@@ -224,11 +222,10 @@ class _Experiment:
 
     def run(self, argv: Sequence[str]) -> None:
         plan = {"name": self.args.name, "rows": self.rows, "training": self.training}
-        if (config := self.folder / "experiment.json").exists():
-            if _without_devices(utils.read_json(config)["plan"]) != _without_devices(plan):
-                raise UserError(
-                    f"{self.folder} holds another experiment: choose another --save folder"
-                )
+        config = self.folder / "experiment.json"
+        before = utils.read_json(config)["plan"] if config.exists() else plan
+        if _without_devices(before) != _without_devices(plan):
+            raise UserError(f"{self.folder} holds another experiment: choose another --save folder")
         utils.write_json(
             config, {"plan": plan, "arguments": list(argv), "directory": str(Path.cwd())}
         )
@@ -280,7 +277,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # argparse would take a quoted lone flag, such as "--race", for one of its own.
         argv = list(sys.argv[1:] if argv is None else argv)
         argv = [
-            f" {x}" if n and argv[n - 1] in ("--train", "--settings") else x
+            f" {x}" if n and argv[n - 1] in ("--train", "--settings") and x[:1] == "-" else x
             for n, x in enumerate(argv)
         ]
         if not (resume := _parser().parse_known_args(argv)[0].resume):

@@ -80,18 +80,16 @@ class SupernetFitness:
                 f"warning: a generation has {len(steps)} batches for {flags.pop_size} individuals, "
                 "so some are never trained; lower --batch_size or --pop_size"
             )
-        self.calibration = next(
-            self.train_images.batches([torch.cat(steps)[:_CALIBRATION_IMAGES]])
-        )[0]
+        fixed = torch.cat(steps)[:_CALIBRATION_IMAGES]
+        self.calibration, _ = next(self.train_images.batches([fixed]))
         # With batch statistics the batch's size is part of the score, so it is the authors'.
         asked = flags.eval_batch_size or (1024 if flags.bn == "batch" else None)
         self.batch_size = learner.eval_batch_size(asked, device, data.spec.shape)
         self.training = utils.Progress("training the supernet", flags.generations)
         self.scoring = utils.Progress("scoring", flags.generations)
-        self.state_dict, self.load_state_dict = (
-            self.learner.state_dict,
-            self.learner.load_state_dict,
-        )
+        self.scoring.told = flags.race  # a race's first round does not foretell the others
+        self.state_dict = self.learner.state_dict
+        self.load_state_dict = self.learner.load_state_dict
 
     def _alphas(self, genes: np.ndarray, stage: str) -> np.ndarray:
         if self.flags.decode in ("both", stage):
@@ -155,15 +153,11 @@ class SupernetFitness:
 
 
 class ProxyFitness:
-    """proxy.proxy_fitness of an individual's cell. Nothing is trained, so no cell is scored twice."""
+    """proxy.py's fitness of an individual's cell. Nothing is trained, so a score is kept."""
 
     def __init__(self, flags: SearchFlags, data: Data, device: torch.device) -> None:
-        self.flags, self.space, self.device, self.spec = (
-            flags,
-            SPACES[flags.space],
-            device,
-            data.spec,
-        )
+        self.flags, self.space = flags, SPACES[flags.space]
+        self.device, self.spec = device, data.spec
         train = data.splits["train"]
         chosen = np.random.default_rng(flags.seed).permutation(len(train))[:_PROXY_IMAGES]
         images, self.labels = next(train.batches([torch.from_numpy(chosen)]))

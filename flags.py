@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
 
+import parallel
 import utils
 from utils import UserError
 
@@ -180,7 +181,11 @@ class RunFlags(DataFlags):
             raise UserError(f"--save contradicts --resume: the run continues in {folder}")
         fields = dataclasses.fields(cls)
         before = {f.name: config.get(f.name, f.default) for f in fields}
-        before |= {"gpu": None, "device": None if "gpu" in given else config["device"]}
+        # A run goes on with the kind of device it had. Under torchrun each process picks its own.
+        device = (
+            config["device"].partition(":")[0] if parallel.world_size() > 1 else config["device"]
+        )
+        before |= {"gpu": None, "device": None if "gpu" in given else device}
         if "precision" in given:
             before["no_amp"] = False
         settings = cls.resolve(before | given)

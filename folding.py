@@ -78,7 +78,7 @@ class _FoldedNodes:
                 self.separable[source].append((target, _fold_separable(op.op, scale, x.dtype)))
             elif type(op) is ReLUConvBN and op.op[1].stride == (1, 1):
                 scale, shift = _linear(op.op[-1], weight)
-                kernel = op.op[1].weight * scale.view(-1, 1, 1, 1)
+                kernel = op.get_parameter("op.1.weight") * scale.view(-1, 1, 1, 1)
                 if target in self.dense[source]:
                     kernel = _add_kernels(kernel, self.dense[source][target])
                 self.dense[source][target] = kernel.to(x.dtype, memory_format=torch.channels_last)

@@ -192,7 +192,7 @@ def sample(source: Source) -> list[Tensor]:
 
 
 def shape_for(examples: list[Tensor], side: int | None, limit: int = FINAL_SIDE) -> tuple[int, ...]:
-    """(channels, height, width) with `side` as the shorter. Images of mixed sizes become squares."""
+    """(channels, height, width) with `side` as the shorter. Mixed sizes become squares."""
     sizes = [x.shape[1:] for x in examples]
     height, width = sizes[0]
     if len(set(sizes)) > 1:
@@ -243,7 +243,7 @@ def measure(pixels: Tensor) -> list[list[float]]:
 def fingerprint(found: Catalog, content: list[Any]) -> str:
     value = zlib.crc32(repr(found.classes).encode())
     for array in (*(source.labels for source in found.splits.values()), *content):
-        value = zlib.crc32(np.ascontiguousarray(array), value)
+        value = zlib.crc32(np.ascontiguousarray(array).data, value)
     return f"{value:08x}"
 
 

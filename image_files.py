@@ -243,7 +243,7 @@ def as_image(image: Any, name: str) -> Tensor:
 
 
 def _channels_last(shape: Sequence[int]) -> bool:
-    """Sides are at least 8. Where that does not decide, a square image does, or the shorter axis."""
+    """Sides are at least 8. If that does not decide, a square image does, or the shorter axis."""
     first, middle, last = shape
     if min(first, last) >= 8 and middle in (first, last):
         return first == middle

@@ -111,7 +111,8 @@ def load(
     examples = image_data.sample(found.splits["train"])
     side = flags.image_size or 224
     shape = (channels or (3 if paths else len(examples[0])), side, side)
-    spec = Spec(found.classes, shape, *named_sets.NORMALISATION["darts", "imagenet"], ZOOM)
+    mean, std = named_sets.NORMALISATION["darts", "imagenet"]
+    spec = Spec(found.classes, shape, mean, std, ZOOM)
     if shape[0] != 3 or any(x.is_floating_point() for x in examples):
         pixels = torch.stack([image_files.as_float(spec.prepare(x)) for x in examples])
         spec.mean, spec.std = image_data.measure(pixels)

@@ -79,7 +79,7 @@ class _AuxiliaryHead(nn.Module):
 
 
 class _NetworkDARTS(nn.Module):
-    """What follows the stem: cells that reduce at a third and two thirds of the depth, and heads."""
+    """What follows the stem: the cells, two of which reduce, and the heads."""
 
     drop_path_prob = 0.0
 
@@ -199,7 +199,7 @@ def count_params(net: nn.Module) -> int:
 
 
 def count_madds(net: nn.Module, image_shape: tuple[int, ...]) -> int:
-    """Multiply-adds for one (channels, height, width) image. As in the papers, convolutions only."""
+    """Multiply-adds for one (channels, height, width) image: as in the papers, of convolutions."""
     counts = []
     hooks = [
         module.register_forward_hook(

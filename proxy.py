@@ -1,11 +1,11 @@
 """The fitness of `--preset fast`: one backward pass through the cell's own untrained network.
 
-A cell does well when it has much to learn with, and when it both hands the learning signal on and
-transforms it. With f the gradient's fidelity, from 0 to 1:
+A cell does well when it has much to learn with, keeps the image's detail, and both hands the
+learning signal on and transforms it. With f the gradient's fidelity, from 0 to 1:
 
-    fitness = capacity * (1 + 4 f (1 - f))
+    fitness = capacity * sharpness * (1 + 4 f (1 - f))
 
-Both are measured on the network and the images. No operation is known here by name.
+All three are measured on the network and the images. No operation is known here by name.
 """
 
 from typing import Any
@@ -14,27 +14,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_Pass = tuple[list[Tensor], Tensor]  # a cell's input states and its output, with their gradients
 
-def proxy_fitness(net: Any, images: Tensor, labels: Tensor) -> Tensor:
+
+def proxy_fitness(net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     """`net` is a new network of model.py."""
-    f = gradient_fidelity(net, images, labels).clamp(0, 1)
-    return capacity(net) * (1 + 4 * f * (1 - f))
+    passes = _trace(net, images, labels)
+    f = torch.stack([_fidelity(*one) for one in passes]).mean().clamp(0, 1)
+    sharpness = torch.stack([_sharpness(output.detach()) for _, output in passes]).mean()
+    return _capacity(net) * sharpness * (1 + 4 * f * (1 - f))
 
 
-def capacity(net: nn.Module) -> Tensor:
+def _capacity(net: nn.Module) -> Tensor:
     """Millions of weights in the layers that the last backward pass reached."""
     reached = [p.numel() * p.grad.any() for p in net.parameters() if p.grad is not None]
     return torch.stack(reached).sum() / 1e6
 
 
-def gradient_fidelity(net: Any, images: Tensor, labels: Tensor) -> Tensor:
-    """The cosine between the loss's gradient after a cell and before it, averaged over the cells.
+def _sharpness(x: Tensor) -> Tensor:
+    """About 1 minus the correlation of neighbouring pixels: 1 for noise, 0 for a blur."""
+    x = x - x.mean((2, 3), keepdim=True)
+    steps = x.diff(dim=2).square().mean() + x.diff(dim=3).square().mean()
+    return steps / (4 * x.square().mean() + 1e-20)
 
-    It is 1 for a cell that hands the gradient on as it is, and 0 for one that scrambles or blocks
-    it. Cells that halve the map are left out, since their two gradients differ in shape.
+
+def _fidelity(states: list[Tensor], output: Tensor) -> Tensor:
+    """The cosine between the loss's gradient after a cell and before it.
+
+    It is 1 for a cell that hands the gradient on as it is, and 0 for one that scrambles it.
     """
+    before: Any = sum(x.grad for x in states if x.grad is not None)
+    after: Any = output.grad
+    after = sum(after.split(before.shape[1], 1))  # a DARTS cell's output joins several nodes
+    return F.cosine_similarity(before.flatten(), after.flatten(), 0, eps=1e-20)
+
+
+def _trace(net: Any, images: Tensor, labels: Tensor) -> list[_Pass]:
+    """Run forward and backward. Cells that halve the map are left out: their gradients differ."""
     inputs: list[Tensor] = []
-    passes: list[tuple[list[Tensor], Tensor]] = []
+    passes: list[_Pass] = []
 
     def record(cell: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> None:
         states = inputs.copy() or [arguments[0]]
@@ -50,11 +68,4 @@ def gradient_fidelity(net: Any, images: Tensor, labels: Tensor) -> Tensor:
                 child.register_forward_hook(lambda module, arguments, x: inputs.append(x))
         cell.register_forward_hook(record)
     F.cross_entropy(net.train()(images)[0], labels).backward()
-
-    cosines = []
-    for states, output in passes:
-        before: Any = sum(x.grad for x in states if x.grad is not None)
-        after: Any = output.grad
-        after = sum(after.split(before.shape[1], 1))  # a DARTS cell's output joins several nodes
-        cosines.append(F.cosine_similarity(before.flatten(), after.flatten(), 0, eps=1e-20))
-    return torch.stack(cosines).mean()
+    return passes

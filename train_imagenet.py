@@ -1,7 +1,7 @@
 """Train a cell's network on large images, in ImageNet's mobile setting: P-DARTS's recipe.
 
     torchrun --nproc_per_node 8 train_imagenet.py --arch EvNAS_A --dataset /datasets/imagenet
-    python train_imagenet.py --dataset shapes --image_size 32 --init_channels 8 --layers 3 --epochs 2
+    python train_imagenet.py --dataset shapes --image_size 32 --layers 3 --epochs 2
 
 A data set's folder holds train/ and val/, each with a folder per class.
 """

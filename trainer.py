@@ -115,12 +115,12 @@ class Trainer:
 
     def _loss(self, step: int, images: Tensor, labels: Tensor) -> Tensor:
         heads = zip((1, self.flags.auxiliary_weight), self.net(images), strict=True)
-        losses: Any = (
+        losses = [
             weight * F.cross_entropy(logits, labels, label_smoothing=self.flags.label_smooth)
             for weight, logits in heads
             if logits is not None
-        )
-        return sum(losses)  # type: ignore[return-value]
+        ]
+        return torch.stack(losses).sum()
 
     def train_epoch(self, epoch: int) -> Tensor:
         flags, images = self.flags, self.data.splits["train"]

@@ -49,27 +49,32 @@ def _save(figure: Any, path: str | Path) -> None:
     figure.savefig(path)
 
 
+def _columns(names: list[str], edges: list[tuple[int, int, str]]) -> np.ndarray:
+    """Each state's place, in inches, with room before it for its longest label."""
+    longest = [max([0, *(len(op) for _, t, op in edges if t == n)]) for n in range(len(names))]
+    return np.cumsum(0.55 + 0.075 * np.array(longest)) - 0.25
+
+
 def _draw_graph(axes: Any, names: list[str], edges: list[tuple[int, int, str]]) -> None:
-    """States are bars, from left to right. Each edge has a lane of its own, so labels never meet."""
-    lanes = {
-        edge: -lane for lane, edge in enumerate(sorted(set(edges), key=lambda e: (e[1], -e[0])))
-    }
+    """States are bars, from left to right. Each edge has its own lane, so labels never meet."""
+    edges = sorted(edges, key=lambda edge: (edge[1], -edge[0]))
+    lanes = [(edge, -lane) for lane, edge in enumerate(edges)]
     arrow = {"arrowstyle": "-|>", "color": "black", "shrinkA": 0, "shrinkB": 0}
-    x = np.cumsum([0.5 + 0.7 * any(t == n and op for _, t, op in edges) for n in range(len(names))])
+    x = _columns(names, edges)
     half = 0.16
-    for (source, target, op), y in lanes.items():
+    for (source, target, op), y in lanes:
         axes.plot(x[source] + half, y, "ko", markersize=5, zorder=6)
         axes.annotate("", (x[target] - half, y), (x[source] + half, y), arrowprops=arrow, zorder=2)
-        twice = " (twice)" * (edges.count((source, target, op)) > 1 and bool(op))
-        axes.text(x[target] - half - 0.1, y + 0.1, op + twice, ha="right", va="bottom", size=8)
+        axes.text(x[target] - half - 0.1, y + 0.1, op, ha="right", va="bottom", size=8)
     for state, name in enumerate(names):
-        ys = [y for edge, y in lanes.items() if state in edge[:2]] or [0]
+        ys = [y for edge, y in lanes if state in edge[:2]] or [0]
         shade = "0.88" if name.isdecimal() else "0.65"
         corners = [x[state] - half, x[state] + half], min(ys) - 0.4, max(ys) + 0.4
         axes.fill_between(*corners, facecolor=shade, edgecolor="black", zorder=3)
         axes.text(
             x[state], (min(ys) + max(ys)) / 2, name, ha="center", va="center", size=8, zorder=4
         )
+    axes.set_xlim(0, x[-1] + 2 * half)
     axes.axis("off")
 
 
@@ -88,11 +93,10 @@ def draw_cell(cell: Cell, path: str | Path) -> None:
             edges += [(state, nodes + 2, "") for state in getattr(cell, f"{kind}_concat")]
             title = "normal cell" if kind == "normal" else "reduction cell"
             graphs[title] = ["k-2", "k-1", *map(str, range(nodes)), "out"], edges
-    states, lanes = (max(len(graph[n]) for graph in graphs.values()) for n in (0, 1))
-    figure = _figure(len(graphs) * 1.0 * states + 0.5, 0.3 * lanes + 0.7)
-    for axes, (title, graph) in zip(
-        figure.subplots(1, len(graphs), squeeze=False)[0], graphs.items(), strict=True
-    ):
+    widths = [_columns(*graph)[-1] + 0.5 for graph in graphs.values()]
+    figure = _figure(sum(widths), 0.3 * max(len(edges) for _, edges in graphs.values()) + 1)
+    panels = figure.subplots(1, len(graphs), squeeze=False, width_ratios=widths)[0]
+    for axes, (title, graph) in zip(panels, graphs.items(), strict=True):
         _draw_graph(axes, *graph)
         axes.set_title(title)
     _save(figure, path)
@@ -135,7 +139,7 @@ def draw_search(history: list[dict[str, Any]], path: str | Path) -> None:
 def draw_front(
     population: list[dict[str, Any]], front: list[dict[str, Any]], path: str | Path
 ) -> None:
-    """The last population and its front: fitness against each other measure that the members have."""
+    """The last population and its front: fitness against each of the other measures."""
     labels = {"novelty": "novelty", "params": "parameters (M)", "madds": "multiply-adds (M)"}
     names = [name for name in labels if name in front[0]]
     figure = _figure(4.5 * len(names), 3.5)
@@ -143,7 +147,8 @@ def draw_front(
         unit = 1 if name == "novelty" else 1e6
         for members, label, style in (population, "population", "kx"), (front, "front", "C0o"):
             points = np.array([(member[name] / unit, member["fitness"]) for member in members])
-            axes.plot(*points.T, style, label=label, markersize=5 if label == "population" else 8)
+            size = 10 if members is front else 5
+            axes.plot(*points.T, style, label=label, markersize=size, fillstyle="none")
         axes.set(xlabel=labels[name], ylabel="fitness")
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     _save(figure, path)
@@ -161,7 +166,7 @@ def draw_training(history: list[dict[str, Any]], path: str | Path) -> None:
 
 
 def draw_comparison(runs: dict[str, list[list[float]]], y_label: str, path: str | Path) -> None:
-    """Like Figure 6 of the EvNAS paper: each setting's mean ± deviation over seeds, by generation."""
+    """Like the EvNAS paper's Figure 6: each setting's mean ± deviation, by generation."""
     figure = _figure(8, 4.5)
     axes = figure.subplots()
     _plot(axes, "generation", y_label, {name: np.mean(seeds, 0) for name, seeds in runs.items()})

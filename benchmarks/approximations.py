@@ -74,8 +74,8 @@ def main():
         100 * x.mean(1) for x in (right[:24, :images], answers(scorer, genes[:24], images))
     )
     print(
-        f"bfloat16, {len(exact)} cells on {images} images: scores move by "
-        f"{abs(exact - rounded).mean():.2f} points on average; tau {kendall_tau(exact, rounded):.2f}"
+        f"bfloat16, {len(exact)} cells on {images} images: scores move on average by "
+        f"{abs(exact - rounded).mean():.2f} points; tau {kendall_tau(exact, rounded):.2f}"
     )
 
 

@@ -30,7 +30,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table")
     parser.add_argument("--dataset", default="cifar10")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(100, 110))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(200, 210))
     parser.add_argument("--save", type=Path, default=Path("runs/quality"))
     args = parser.parse_args()
     table, sizes = nasbench.Table(args.table), Sizes(NB201, 10, (3, 32, 32))

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from support import SHARED, unpack_cifar
+
+torch.set_num_threads(1)  # the networks here are too small to share out
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the reference data in ../shared")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def cifar(shared, tmp_path_factory):
+    return unpack_cifar(tmp_path_factory.mktemp("cifar"))
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _without_pictures(request, monkeypatch):
+    """A toy run's pictures take longer than the run. Tests marked `pictures` keep them."""
+    if "pictures" not in request.keywords:
+        monkeypatch.setattr("visualize.available", lambda: False)

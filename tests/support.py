@@ -1,0 +1,99 @@
+"""What the tests share: toy settings, made-up data sets and processes."""
+
+import os
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import utils
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared"
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
+
+_TOY = {"dataset": "shapes", "max_images": 40, "image_size": 8, "init_channels": 2}
+_TOY |= {"batch_size": 10, "device": "cpu"}
+SEARCH = _TOY | {"space": "nb201", "num_cells": 1, "pop_size": 3, "generations": 2}
+TRAIN = _TOY | {"layers": 3, "num_cells": 1, "epochs": 1}
+CELL_201 = "|nor_conv_3x3~0|+|none~0|nor_conv_1x1~1|+|skip_connect~0|avg_pool_3x3~1|nor_conv_3x3~2|"
+
+
+def words(settings):
+    """Settings as a command's arguments."""
+    return [
+        word
+        for name, value in settings.items()
+        for word in ([f"--{name}"] if value is True else [f"--{name}", str(value)])
+    ]
+
+
+def refusal(main, *arguments):
+    """The one line with which a script's main gives up."""
+    with pytest.raises(SystemExit) as exit:
+        main([str(argument) for argument in arguments])
+    message = exit.value.code
+    assert message.startswith("error: ") and "\n" not in message
+    return message
+
+
+def start(script, *arguments, processes=1):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    launcher = [*launcher, "--nproc_per_node", str(processes)] * (processes > 1)
+    command = [sys.executable, *launcher, ROOT / script, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(
+        command, env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}, text=True, **pipes
+    )
+
+
+def finish(process):
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def wait_for(path, process):
+    while not Path(path).exists():
+        assert process.poll() is None, process.communicate()[0]
+        time.sleep(0.01)
+
+
+def populations(folder):
+    return [line["population"] for line in utils.read_history(Path(folder))]
+
+
+def weights(folder):
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)["state_dict"]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def image_folder(root, classes=("a", "b"), count=6, shape=(8, 8, 3), extension="png"):
+    """Noise, brighter from class to class."""
+    rng = np.random.default_rng(0)
+    for number, name in enumerate(classes):
+        Path(root, name).mkdir(parents=True)
+        for n in range(count):
+            pixels = rng.integers(100, size=shape) + 150 * number // len(classes)
+            Image.fromarray(pixels.astype(np.uint8)).save(Path(root, name, f"{n}.{extension}"))
+    return str(root)
+
+
+def unpack_cifar(folder):
+    """All of the test images, and ten training images a class."""
+    with tarfile.open(SHARED / "data/cifar10_jpeg.tar.xz", "r|xz") as archive:
+        for member in archive:
+            path = folder / member.name
+            if member.isfile() and ("test" in Path(member.name).parts or int(path.stem) < 10):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(archive.extractfile(member).read())
+    return str(folder)

@@ -1,0 +1,247 @@
+"""The networks against the authors' outputs, the plain baseline and torch's own kernels."""
+
+import copy
+import hashlib
+import json
+import zlib
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import baseline
+import folding
+import genotypes
+import kernels
+import learner
+import model
+import model_search
+import operations
+import proxy
+from spaces import DARTS, NB201, Sizes
+
+SETS = {
+    "cifar10": (model.NetworkCIFAR, 36, 10, 20),
+    "cifar100": (model.NetworkCIFAR, 36, 100, 20),
+    "imagenet": (model.NetworkImageNet, 48, 1000, 14),
+}
+
+
+def standard(name, dataset):
+    kind, *size = SETS[dataset]
+    return kind(*size, True, genotypes.PUBLISHED[name])
+
+
+@torch.no_grad()
+def fill(net):
+    for key, p in net.named_parameters():
+        n = torch.from_numpy(
+            np.random.RandomState(zlib.crc32(key.encode())).standard_normal(p.shape)
+        )
+        p.copy_(n / p[0].numel() ** 0.5 if p.dim() > 1 else key.endswith("weight") + 0.1 * n)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_reference_outputs(shared, fast):
+    reference = json.loads((shared / "reference_outputs.json").read_text())
+    for seed, text in reference["derived"].items():
+        assert str(genotypes.derive(np.random.RandomState(int(seed)).rand(2, 14, 8))) == text
+    assert len({case["network"] for case in reference["networks"]}) == 3
+    for case in reference["networks"]:
+        size, seed, side = (case["C"], 10, case["layers"]), case["seed"], case["image_size"]
+        x = torch.from_numpy(
+            np.random.RandomState(seed).standard_normal((4, 3, side, side))
+        ).float()
+        if case["network"] == "supernet":
+            net = model_search.Network(*size)
+        else:
+            net = getattr(model, case["network"])(
+                *size, True, genotypes.PUBLISHED[case["genotype"]]
+            )
+        fill(net)
+        if fast:
+            learner.to_device(net, torch.device("cpu"))
+        if case["network"] == "supernet":
+            logits = net(x, torch.from_numpy(4 * np.random.RandomState(seed).rand(2, 14, 8)))
+        else:
+            logits, aux = net(x)
+            assert aux[0].tolist() == pytest.approx(case["aux_logits_of_image_0"], abs=1e-3)
+        assert logits[0].tolist() == pytest.approx(case["logits_of_image_0"], abs=1e-3)
+        F.cross_entropy(logits, torch.arange(4)).backward()
+        norm = nn.utils.get_total_norm([p.grad for p in net.parameters() if p.grad is not None])
+        assert norm.item() == pytest.approx(case["gradient_norm"], rel=0.01)
+
+
+def test_published_cells_and_their_sizes(shared):
+    cells = json.loads((shared / "published_cells.json").read_text())["cells"]
+    assert cells.keys() == genotypes.PUBLISHED.keys() and len(cells) == 16
+    for name, cell in cells.items():
+        ours = json.loads(json.dumps(genotypes.PUBLISHED[name]))
+        assert ours == [cell[field] for field in genotypes.Genotype._fields]
+        for dataset in SETS:
+            side = 224 if dataset == "imagenet" else 32
+            assert model.sizes(standard(name, dataset), (3, side, side)) == {
+                "params": cell["computed"]["params"][dataset],
+                "madds": cell["computed"]["madds_conv_only"][dataset],
+            }
+
+
+@pytest.mark.parametrize(
+    ("name", "dataset", "digest"),
+    [
+        ("EvNAS_A", "cifar10", "ef75afee3564ac34"),
+        ("EvNAS_A", "imagenet", "2d7e5ecf832b0cd6"),
+        ("DARTS_V2", "cifar10", "f57517b102f4b570"),
+        ("DARTS_V2", "imagenet", "4684b782be6ee0b8"),
+        ("AmoebaNet", "cifar10", "843b517c7504750b"),
+        ("supernet", None, "549b5a3b09a37e61"),
+    ],
+)
+def test_checkpoint_keys_are_those_of_darts(name, dataset, digest):
+    net = standard(name, dataset) if dataset else model_search.Network(16, 10, 8)
+    lines = [
+        f"{key} {'x'.join(map(str, x.shape))}"
+        for key, x in net.state_dict().items()
+        if not key.endswith("num_batches_tracked")
+    ]
+    assert hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()[:16] == digest
+
+
+def test_parameter_counts():
+    assert model.count_params(model_search.Network(16, 10, 8)) == 1_930_618
+    assert model.count_params(model_search.Network(16, 100, 8)) == 1_953_748
+    assert model.count_params(model_search.Network201(16, 10, 5)) == 1_686_106
+    cell = genotypes.Genotype201(("nor_conv_1x1", "nor_conv_3x3", "nor_conv_3x3", *["none"] * 3))
+    assert model.count_params(NB201.final_network(cell, 10, 3)) == 73_306 + 28_000 + 2 * 243_040
+
+
+def pair(space, width):
+    torch.manual_seed(0)
+    network, depth = (baseline.Network, 4) if space is DARTS else (baseline.Network201, 1)
+    plain, ours = network(width, 10, depth), space.supernet(width, 10, depth)
+    ours.load_state_dict(plain.state_dict())
+    return plain, learner.to_device(ours, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
+@pytest.mark.parametrize("width", [4, 16, 20])  # below, at and beside the kernels' vector width
+def test_the_fast_path_matches_the_plain_modules(space, width):
+    plain, ours = pair(space, width)
+    x, other = torch.randn(2, 6, 3, 16, 16)
+    alpha = 3 * torch.rand(space.gene_shape)
+    for net in plain, ours:
+        F.cross_entropy(net(x, alpha), torch.arange(6)).backward()
+    for key, p in plain.named_parameters():
+        assert (ours.get_parameter(key).grad - p.grad).norm() <= 0.02 * p.grad.norm() + 1e-6, key
+    torch.testing.assert_close(
+        *({k: x for k, x in net.state_dict().items() if "running" in k} for net in (ours, plain))
+    )
+    for net in plain, ours:
+        folding.calibrate(net, x, alpha)
+    with folding.folded(ours):
+        for images in other, other[:1]:
+            torch.testing.assert_close(ours(images, alpha), plain(images, alpha), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
+@pytest.mark.parametrize("size", [(8, 8), (9, 13), (31, 10)])
+def test_folding_on_odd_and_oblong_images(space, size):
+    net, x, alpha = pair(space, 16)[1], torch.randn(8, 3, *size), torch.rand(space.gene_shape)
+    folding.calibrate(net, x, alpha)
+    wanted = net(x, alpha)
+    with folding.folded(net):
+        torch.testing.assert_close(net(x, alpha), wanted, atol=1e-4, rtol=0)
+
+
+def test_depthwise_kernels_on_random_shapes():
+    rng = np.random.default_rng(0)
+    for _ in range(80):
+        c, h, w = (int(n) for n in rng.integers([16, 1, 1], [50, 20, 20]))
+        k, stride, dilation = int(rng.choice([3, 5, 7])), *rng.integers(1, 3, 2).tolist()
+        plain = nn.Conv2d(c, c, k, stride, dilation * (k // 2), dilation, c, bias=False)
+        ours = copy.deepcopy(plain)
+        kernels.accelerate(ours)
+        x, results = torch.randn(3, c, h, w, requires_grad=True), []
+        for conv in plain, ours:
+            y = conv(x)
+            results.append([y, *torch.autograd.grad(y.square().sum(), [x, conv.weight])])
+        torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+    if kernels._library() is None:
+        pytest.skip("no C compiler: torch was compared with itself")
+    assert "Depthwise" in y.grad_fn.name()
+
+
+def test_without_a_compiler_there_is_one_notice_and_the_same_logits(monkeypatch, capsys):
+    plain, ours = pair(DARTS, 16)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(kernels, "_library", kernels.functools.cache(kernels._library.__wrapped__))
+    x, alpha = torch.randn(4, 3, 16, 16), torch.rand(2, 14, 8)
+    for net in plain, ours:
+        folding.calibrate(net, x, alpha)
+    with folding.folded(ours):
+        torch.testing.assert_close(ours(x, alpha), plain(x, alpha), atol=1e-4, rtol=0)
+    assert capsys.readouterr().err.count("\n") == 1
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_size_channels_and_classes(seed):
+    rng = np.random.default_rng(seed)
+    channels, height, width, classes, C = rng.integers([1, 8, 8, 2, 2], [7, 70, 70, 40, 7]).tolist()
+    x = torch.randn(2, channels, height, width).contiguous(memory_format=torch.channels_last)
+    cell, alpha = DARTS.derive(rng.random((2, 14, 8))), torch.rand(6, 5)
+    cell = genotypes.AmoebaNet if seed % 4 == 0 else cell
+    outputs = []
+    for network in model.NetworkCIFAR, model.NetworkImageNet:
+        net = learner.to_device(network(C, classes, 3 + seed % 3, True, cell, channels), x.device)
+        net.drop_path_prob = 0.2
+        outputs += net(x)
+    outputs.append(model.Network201(C, classes, 1, NB201.derive(alpha), channels)(x)[0])
+    outputs.append(model_search.Network201(C, classes, 1, channels)(x, alpha))
+    outputs.append(model_search.Network(C, classes, 3, channels)(x, torch.rand(2, 14, 8)))
+    assert {y.shape for y in outputs} == {(2, classes)}
+    assert sum(outputs).isfinite().all()
+    sum(outputs).sum().backward()
+
+
+def test_drop_path_drops_whole_samples_and_keeps_the_mean():
+    torch.manual_seed(0)
+    x = operations.drop_path(torch.ones(4000, 2, 2, 2), 0.2).flatten(1)
+    assert (x == x[:, :1]).all() and x.unique().tolist() == [0, 1.25]
+    assert x.mean() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
+def test_sizes_add_up_and_shrinking_meets_any_possible_limit(space):
+    rng, sizes = np.random.default_rng(0), Sizes(space, 7, (1, 9, 12))
+    for genes in rng.random((4, *space.gene_shape)):
+        built = model.sizes(space.final_network(space.derive(genes), 7, 1), (1, 9, 12))
+        assert sizes(genes).tolist() == list(built.values())
+    least = sizes.smallest()
+    for genes in rng.random((40, *space.gene_shape)).round(1):  # rounded, so with ties
+        assert (sizes(genes) >= least).all()
+        limits = least + rng.choice([0, 0.3, 0.8, 1], 2) * (sizes(genes) - least)
+        shrunk = sizes.shrink(genes, limits, rng)
+        assert (sizes(shrunk) <= limits).all() and 0 <= shrunk.min() <= shrunk.max() <= 1
+        assert (shrunk == genes).all() == (sizes(genes) <= limits).all()
+
+
+def test_the_proxy_on_cells_worked_by_hand():
+    def measures(*ops):
+        torch.manual_seed(0)
+        net = model.Network201(4, 10, 1, genotypes.Genotype201(ops))
+        first = proxy._trace(net, torch.randn(8, 3, 16, 16), torch.arange(8))[0]
+        capacity = round(1e6 * proxy._capacity(net).item())
+        return proxy._fidelity(*first).item(), capacity, model.count_params(net)
+
+    identity = measures("none", "none", "none", "skip_connect", "none", "none")
+    assert identity[0] == pytest.approx(1) and identity[1] == identity[2]
+    dead_end = measures("nor_conv_3x3", "none", "none", "skip_connect", "none", "none")
+    assert dead_end[1] == identity[1] < dead_end[2]
+    assert abs(measures(*["nor_conv_3x3"] * 6)[0]) < 0.2
+    assert measures(*["none"] * 6)[0] == 0
+    noise = torch.randn(8, 4, 64, 64)
+    assert proxy._sharpness(noise) == pytest.approx(1, abs=0.02)
+    # Neighbouring 3x3 windows share six of their nine pixels.
+    assert proxy._sharpness(F.avg_pool2d(noise, 3, 1)) == pytest.approx(1 / 3, abs=0.02)

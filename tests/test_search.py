@@ -1,0 +1,301 @@
+import errno
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import fitness
+import genotypes
+import image_data
+import model
+import utils
+from search_flags import SearchFlags
+from spaces import SPACES
+from support import (
+    ENVIRONMENT,
+    ROOT,
+    SEARCH,
+    finish,
+    populations,
+    refusal,
+    snapshot,
+    start,
+    wait_for,
+    words,
+)
+from train_search import main, search
+
+CPU = torch.device("cpu")
+
+
+def scorer(device=CPU, **settings):
+    flags = SearchFlags.resolve(SEARCH | {"layers": 3} | settings)
+    data = image_data.load(flags, device, flags.space, flags.train_portion)
+    return fitness.SupernetFitness(flags, data, device)
+
+
+def genes(count, space="nb201"):
+    return np.random.default_rng(0).random((count, *SPACES[space].gene_shape))
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ({}, (50, 64, False, True, 0.1, 0.5)),
+        ({"space": "nb201"}, (50, 64, True, True, 0.1, 0.5)),
+        ({"algo": "nevonas", "dataset": "cifar100"}, (20, 64, False, False, 0.2, 0.8)),
+        ({"algo": "nevonas", "space": "nb201"}, (20, 256, True, False, 0.2, 0.5)),
+    ],
+)
+def test_the_defaults_are_the_papers(given, wanted):
+    f = SearchFlags.resolve(given)
+    assert (
+        f.pop_size,
+        f.batch_size,
+        f.nesterov,
+        f.cutout,
+        f.mutate_rate,
+        f.train_portion,
+    ) == wanted
+    assert (f.generations, f.tsize, f.decode_k, f.race) == (50, f.pop_size // 5, 1, False)
+    assert (f.learning_rate, f.learning_rate_min, f.weight_decay) == (0.025, 0.001, 3e-4)
+
+
+@pytest.mark.parametrize("algo", ["evnas", "nevonas"])
+@pytest.mark.parametrize("space", SPACES)
+def test_a_search_writes_its_folder_and_says_what_to_do_next(algo, space, capsys):
+    main(words(SEARCH | {"algo": algo, "space": space, "layers": 3, "save": "run"}))
+    result, last = json.loads(Path("run/result.json").read_text()), populations("run")[-1]
+    assert result["format"] == 1 and len(last) == 3
+    assert result["fitness"] == max(member["fitness"] for member in last)
+    assert ("front" in result) == ("novelty" in last[0]) == (algo == "nevonas")
+    assert torch.load("run/checkpoint.pt", weights_only=True)["history"][-1]["generation"] == 2
+    output = capsys.readouterr().out
+    assert result["genotype"] in output and "warning: a generation has 2 batches for 3" in output
+    assert output.endswith("python train_final.py --arch run --dataset shapes\n")
+
+
+def test_the_supernet_learns_and_cells_differ_on_shapes():
+    settings = {"max_images": 1500, "image_size": 16, "init_channels": 8, "batch_size": 25}
+    search(**SEARCH | settings | {"learning_rate": 0.1, "generations": 3, "save": "run"})
+    assert max(member["fitness"] for member in populations("run")[-1]) > 40
+    assert len({member["fitness"] for member in populations("run")[0]}) > 1
+
+
+@pytest.mark.parametrize(
+    ("base", "changes"),
+    [
+        ({}, [{"seed": 1}, {"algo": "random"}, {"no_crossover": True}, {"mutate_rate": 0}]),
+        ({}, [{"decode": "none"}, {"decode": "train"}, {"decode": "fitness"}, {"decode_k": 5}]),
+        ({}, [{"bn": "batch"}, {"bn": "running"}]),
+        ({"algo": "nevonas"}, [{"objectives": "accuracy"}, {"objectives": "novelty"}]),
+        ({"algo": "nevonas"}, [{"stale_survivors": True}, {"knn": 1}]),
+    ],
+)
+def test_one_seed_gives_one_history_and_each_ablation_another(base, changes):
+    settings = SEARCH | base | {"pop_size": 6, "max_images": 200, "batch_size": 16}
+    histories = [
+        json.dumps(populations(search(**settings | change, save=f"run{n}")["folder"]))
+        for n, change in enumerate([{}, {}, *changes])
+    ]
+    assert histories[0] == histories[1]
+    assert len(set(histories)) == 1 + len(changes)
+
+
+def test_batches_go_round_the_population():
+    run, seen = scorer(batch_size=4), []
+    run.net.register_forward_pre_hook(lambda net, inputs: seen.append(inputs[1].numpy()))
+    run.train(genes(3), 0)
+    assert np.array_equal(seen, [genotypes.decode_201(x) for x in genes(3)[[0, 1, 2, 0, 1]]])
+
+
+@pytest.mark.parametrize("bn", ["frozen", "batch", "running"])
+def test_a_score_depends_on_nobody_else_and_leaves_the_supernet_alone(bn):
+    run = scorer(bn=bn, max_images=400)
+    run.train(genes(5), 0)
+    before = {key: x.clone() for key, x in run.net.state_dict().items()}
+    assert run.score(genes(5)).tolist() == [run.score(x[None])[0] for x in genes(5)]
+    torch.testing.assert_close(run.net.state_dict(), before, atol=0, rtol=0)
+
+
+def test_test_images_do_not_influence_a_search():
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(256, size=(3, 40, 8, 8, 3), dtype=np.uint8), np.arange(40) % 2
+    for n in 1, 2:
+        np.savez(f"{n}.npz", x_train=x[0], y_train=y, x_test=x[n], y_test=np.roll(y, n))
+        search(**SEARCH | {"dataset": f"{n}.npz", "save": f"run{n}"})
+    assert populations("run1") == populations("run2")
+
+
+def test_a_race_finds_the_best_and_ranks_leavers_below_stayers():
+    rng = np.random.default_rng(0)
+    right, used = rng.random((50, 25_000)) < rng.permutation(np.linspace(0.5, 0.8, 50))[:, None], []
+
+    def count(who, start, stop):
+        used.append((who, stop - start))
+        return right[who, start:stop].sum(1)
+
+    raced = fitness.race(count, 50, 25_000)
+    assert raced.argmax() == right.sum(1).argmax()
+    assert raced.max() == pytest.approx(100 * right.mean(1).max())
+    assert [len(who) for who, _ in used] == [50, 25, 13, 7, 4, 2]
+    for who, _ in used:
+        assert set(np.argsort(-raced)[: len(who)]) == set(who)
+
+
+def test_racing_scores_its_winner_exactly(monkeypatch):
+    monkeypatch.setattr(fitness, "_RACE_LEAST", 20)
+    raced, full = (scorer(race=race, max_images=400).score(genes(6)) for race in (True, False))
+    assert raced.max() == full[raced.argmax()] and (raced != full).any()
+
+
+@pytest.mark.parametrize("space", SPACES)
+def test_the_batch_loops_never_read_from_the_device(space):
+    run = scorer(torch.device("meta"), space=space)  # any read of a meta tensor raises
+    assert run.train_epoch(genes(2, space), 0).is_meta
+    assert run.count_correct(torch.zeros(SPACES[space].gene_shape, device="meta"), 0, 20).is_meta
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_mixed_precision(precision):
+    exact, mixed, dtypes = scorer(), scorer(precision=precision), set()
+    mixed.net.register_forward_hook(lambda net, inputs, logits: dtypes.add(logits.dtype))
+    assert mixed.train(genes(2), 0) == pytest.approx(exact.train(genes(2), 0), rel=0.05)
+    assert mixed.score(genes(2)) == pytest.approx(exact.score(genes(2)), abs=15)
+    assert dtypes == {getattr(torch, precision)}
+    assert mixed.learner.scaler.is_enabled() == (precision == "float16")
+    assert scorer(precision=precision, no_amp=True).learner.dtype == torch.float32
+
+
+def test_loss_scaling_skips_a_step_that_overflows():
+    run = scorer(precision="float16")
+    run.learner.scaler = torch.amp.GradScaler("cpu", 2.0**60)
+    before = [p.clone() for p in run.net.parameters()]
+    run.train(genes(2), 0)
+    assert all(map(torch.equal, before, run.net.parameters()))
+    assert run.learner.scaler.get_scale() == 2.0**58
+
+
+@pytest.mark.parametrize("fitness", ["supernet", "proxy"])
+def test_size_limits_hold_for_everyone(fitness):
+    settings = {"max_params": 0.4, "max_madds": 10, "fitness": fitness, "pop_size": 6}
+    search(**SEARCH | settings | {"algo": "nevonas", "objectives": "accuracy params"}, save="run")
+    for member in sum(populations("run"), []):  # noqa: RUF017
+        net = SPACES["nb201"].final_network(genotypes.parse(member["genotype"]), 10, 3)
+        assert model.count_params(net) == member["params"] <= 400_000
+        assert model.count_madds(net, (3, 16, 16)) == member["madds"] <= 10_000_000
+    front = utils.read_json(Path("run/result.json"))["front"]
+    assert [m["params"] for m in front] == sorted((m["params"] for m in front), reverse=True)
+
+
+KILL_IN_A_SAVE = """
+import os, signal, sys
+import train_search
+calls, fsync = [], os.fsync
+def dying(file):
+    calls.append(file)
+    if len(calls) == int(sys.argv[1]):
+        os.ftruncate(file, 20)
+        os.kill(os.getpid(), signal.SIGKILL)
+    fsync(file)
+os.fsync = dying
+train_search.main(sys.argv[2:])
+"""
+
+
+# The files are written in the order config, checkpoint, history, checkpoint, history, ...
+@pytest.mark.parametrize(
+    ("write", "more"),
+    [(2, {}), (4, {"algo": "nevonas"}), (5, {"algo": "nevonas", "preset": "fast"})],
+)
+def test_sigkill_in_the_middle_of_a_save(write, more):
+    settings = SEARCH | more | {"generations": 4}
+    command = [sys.executable, "-c", KILL_IN_A_SAVE, str(write), *words(settings), "--save", "cut"]
+    killed = subprocess.run(command, env=ENVIRONMENT | {"PYTHONPATH": str(ROOT)})
+    assert killed.returncode == -signal.SIGKILL
+    main(["--resume", "cut"])
+    search(**settings, save="whole")
+    assert populations("cut") == populations("whole")
+
+
+def test_ctrl_c_prints_the_command_that_continues():
+    process = start("train_search.py", *words(SEARCH | {"generations": 5000}), "--save", "my run")
+    wait_for("my run/history.jsonl", process)
+    process.send_signal(signal.SIGINT)
+    output = process.communicate()[0]
+    assert process.returncode == 130 and "Traceback" not in output
+    assert "python train_search.py --resume 'my run'" in output
+
+
+def test_two_processes_search_as_one_does():
+    settings = SEARCH | {"algo": "nevonas", "max_images": 200}
+    output = finish(start("train_search.py", *words(settings), "--save", "two", processes=2))
+    search(**settings, save="one")
+    assert populations("two") == populations("one")
+    assert output.count("best cell") == 1 and "2 processes" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tsize 4", "larger than --pop_size 3"),
+        ("--mutate_rate 1.5", "--mutate_rate must be at most 1"),
+        ("--mutate_rate nan", "finite"),
+        ("--init_channels 1", "--init_channels must be at least 2"),
+        ("--layers 2", "--layers must be at least 3"),
+        ("--objectives accuracy novelty", "--algo nevonas"),
+        ("--objectives speed", "speed"),
+        ("--pop_sise 3", "--pop_sise"),
+        ("--device cuda:99", "--device cpu"),
+        ("--dataset nowhere", "nowhere does not exist"),
+        ("--dataset imagenet16-120", "train_data_batch_1 is missing"),
+        ("--max_params 0.05", "the smallest has 0.073306 M"),
+        ("--table none.csv", "none.csv"),
+        ("--resume nowhere", "holds no run"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(flags, cause):
+    assert cause in refusal(main, *words(SEARCH), *flags.split())
+    assert not list(Path().iterdir())
+
+
+def test_an_absent_gpu():
+    assert "--device cpu" in refusal(main, "--gpu", torch.cuda.device_count())
+
+
+def test_an_old_run_is_left_alone():
+    search(**SEARCH, save="run")
+    before = snapshot("run")
+    assert "already holds a run" in refusal(main, *words(SEARCH), "--save", "run")
+    assert "--pop_size 9 contradicts" in refusal(main, "--resume", "run", "--pop_size", 9)
+    assert snapshot("run") == before
+    Path("run/checkpoint.pt").write_bytes(before[Path("run/checkpoint.pt")][:999])
+    assert "checkpoint.pt as a PyTorch file: it is damaged" in refusal(main, "--resume", "run")
+
+
+@pytest.mark.parametrize("trouble", ["diverged", "disk is full", "out of memory"])
+def test_trouble_stops_with_advice_and_the_checkpoint_resumes(trouble, monkeypatch):
+    def full(file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def train_epoch(run, genes, generation):
+        if generation == 1 and trouble == "diverged":
+            run.net.classifier.weight.data.fill_(torch.inf)
+        if generation == 1 and trouble == "disk is full":
+            patch.setattr("os.fsync", full)
+        if generation == 1 and trouble == "out of memory":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return original(run, genes, generation)
+
+    original = fitness.SupernetFitness.train_epoch
+    with monkeypatch.context() as patch:
+        patch.setattr(fitness.SupernetFitness, "train_epoch", train_epoch)
+        message = refusal(main, *words(SEARCH), "--save", "cut")
+    assert trouble in message and "--resume cut" in message
+    main(["--resume", "cut"])
+    assert populations("cut") == populations(search(**SEARCH, save="whole")["folder"])
