@@ -168,7 +168,7 @@ class RunFolder:
 
     def __init__(self, script: str, save: str | None, resume: str | None, label: str) -> None:
         self.script, self.resuming = script, resume is not None
-        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         self.path = Path(resume or save or f"runs/{label}-{stamp}")
         if not self.resuming:
             self._check_free()

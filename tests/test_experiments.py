@@ -1,0 +1,134 @@
+import itertools
+import shlex
+from pathlib import Path
+
+import matplotlib.figure
+import numpy as np
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+import experiment
+import genotypes
+import train_search
+import utils
+import visualize
+from support import (
+    CELL_201,
+    SEARCH,
+    TRAIN,
+    populations,
+    refusal,
+    snapshot,
+    start,
+    wait_for,
+    words,
+)
+
+TOY = words(SEARCH | {"generations": 1, "max_images": 20})
+TRAINING = ["--train", shlex.join(words(TRAIN | {"max_images": 10}))]
+
+
+def rows(folder):
+    return utils.read_json(Path(folder, "results.json"))["rows"]
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    """A made-up table: a cell has 50 %, and 5 more for each 3x3 convolution."""
+    path = tmp_path_factory.mktemp("table") / "table.csv"
+    cells = map(genotypes.Genotype201, itertools.product(genotypes.PRIMITIVES_201, repeat=6))
+    lines = [f"{cell},{50 + 5 * cell.ops.count('nor_conv_3x3')}\n" for cell in cells]
+    path.write_text("arch,cifar10_test\n" + "".join(lines))
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "labels", "setting", "values"),
+    [
+        ("nb201", "EvNAS", "algo", ["evnas", "nevonas"]),
+        ("evnas_ablations", "NDF", "decode", "both both none train fitness both both".split()),
+        ("nevonas_ablations", "novelty only", "algo", ["nevonas"] * 3),
+        ("sweep_k", "decode_k 5", "decode_k", [1, 2, 5]),
+        ("sweep_population", "pop_size 30", "pop_size", [20, 30, 50]),
+        ("sweep_mutation", "mutate_rate 0.15", "mutate_rate", [0.05, 0.1, 0.15]),
+    ],
+)
+def test_the_papers_comparisons(name, labels, setting, values, table):
+    experiment.main([name, *TOY, "--seeds", "0", "--table", table])
+    configs = sorted(Path("runs", name).glob("*/seed0/config.json"))
+    assert [utils.read_json(path)[setting] for path in configs] == values
+    found = rows(f"runs/{name}")
+    assert labels in found
+    for path, (run,) in zip(configs, found.values(), strict=True):
+        cell = utils.read_json(path.with_name("result.json"))["genotype"]
+        assert run["cifar10_test"] == 50 + 5 * cell.count("nor_conv_3x3")
+
+
+def test_evnas_protocol_retrains_the_best_of_four():
+    experiment.main(["evnas_protocol", *TOY, *TRAINING, "--repeats", "2", "--save", "e"])
+    *searches, (label, again) = rows("e").items()
+    assert len(searches) == 4 and len(again) == 2
+    assert label.startswith(max(searches, key=lambda row: row[1][0]["trained top1"])[0])
+
+
+def test_each_member_of_a_front_is_trained():
+    experiment.main(["nevonas_front", *TOY, *TRAINING, "--pop_size", "6", "--save", "e"])
+    front = utils.read_json(Path("e/1-NEvoNAS/seed18/result.json"))["front"]
+    trained = sorted(Path("e").glob("*/*/member*/result.json"))
+    assert [utils.read_json(p)["genotype"] for p in trained] == [m["genotype"] for m in front]
+
+
+@pytest.mark.parametrize("fitness", ["proxy", "supernet"])
+def test_ranking(table, fitness):
+    experiment.main(["ranking", *TOY, "--fitness", fitness, "--table", table, "--sample", "20"])
+    (ours,), (size,), (difference,) = rows("runs/ranking").values()
+    assert size["95 % from"] > 0.5  # this table's accuracy is nearly the size
+    assert difference["tau"] == pytest.approx(ours["tau"] - size["tau"])
+
+
+def test_a_killed_experiment_repeats_no_finished_run():
+    arguments = ["custom", "--settings", "--no_crossover", "--decode_k 3", *words(SEARCH)]
+    process = start("experiment.py", *arguments, "--seeds", 0, 1, 2, "--save", "e")
+    wait_for("e/2-decode_k-3/seed0/config.json", process)
+    process.kill()
+    process.communicate()
+    assert not Path("e/table.md").exists()
+    finished = snapshot("e/1-no_crossover/seed0")  # it holds timings, which no rerun would match
+    experiment.main(["--resume", "e"])
+    assert snapshot("e/1-no_crossover/seed0") == finished
+    whole = train_search.search(**SEARCH, decode_k=3, save="whole")
+    assert populations("e/2-decode_k-3/seed0") == populations(whole["folder"])
+    scores = [run["fitness"] for run in rows("e")["--decode_k 3"]]
+    entry = f"| --decode_k 3 | 3 | {np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f} |"
+    assert entry in Path("e/table.md").read_text("utf-8")
+    assert "another experiment" in refusal(experiment.main, "sweep_k", "--save", "e")
+
+
+@pytest.mark.pictures
+def test_runs_draw_their_own_pictures():
+    experiment.main(["nevonas_front", *TOY, *TRAINING, "--pop_size", "2", "--save", "e"])
+    drawn = {path.name for path in Path("e").rglob("*.png") if path.read_bytes()[1:4] == b"PNG"}
+    assert drawn == {f"{name}.png" for name in "cell search front training comparison".split()}
+
+
+@pytest.mark.pictures
+def test_users_text_stays_text():
+    visualize.draw_comparison({r"$\broken{$": [[1, 2]], "_b": [[2, 1]]}, "$y$", "c.svg")
+    assert r"$\broken{$" in Path("c.svg").read_text() and "_b" in Path("c.svg").read_text()
+    assert r"| a\|\<b\> |" in experiment._tabulate({"a|<b>": [{"x": 1}]})
+
+
+@pytest.mark.pictures
+@pytest.mark.parametrize("arch", ["NASNet", "AmoebaNet", "EvNAS_A", CELL_201])
+def test_no_label_of_a_cell_touches_another_or_a_bar(arch, monkeypatch):
+    figures = []
+    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda fig, _: figures.append(fig))
+    visualize.main([arch, "cell.pdf"])
+    FigureCanvasAgg(figures[0]).draw()
+    for axes in figures[0].axes:
+        boxes = [text.get_window_extent() for text in axes.texts if "_" in text.get_text()]
+        assert len(boxes) >= 5
+        boxes += [
+            bar.get_paths()[0].get_extents().transformed(axes.transData) for bar in axes.collections
+        ]
+        assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))

@@ -1,0 +1,103 @@
+"""The manual's examples as they stand, and its commands at toy size."""
+
+import importlib
+import itertools
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import genotypes
+import operations
+from support import ROOT, SEARCH, TRAIN, image_folder, words
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def pages_with(language):
+    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_examples(page, capsys):
+    names, primitives, ops = {}, genotypes.PRIMITIVES.copy(), operations.OPS.copy()
+    try:
+        for block in blocks(page, "python"):
+            exec(block, names)
+    finally:
+        genotypes.PRIMITIVES[:] = primitives
+        for name in operations.OPS.keys() - ops.keys():
+            del operations.OPS[name]
+    assert "conv_5x5" in names["found"]["genotype"].replace("_conv_5x5", "")
+    assert set(names["classifier"].predict(names["images"])) <= {"0", "1", "2"}
+    assert names["algorithm"].scores.max() >= 7
+
+
+def at_toy_size(script, arguments):
+    """Later flags win. What the manual says stays, unless it needs a GPU, a download or time."""
+    if "--gpu" in arguments:
+        del arguments[(n := arguments.index("--gpu")) : n + 2]
+    training = TRAIN | {"max_images": 10}
+    search = SEARCH | {"generations": 1, "pop_size": 2, "max_images": 20, "layers": 3}
+    for settings in training, search:
+        settings.pop("space", None)
+        if "my_images" in arguments:
+            del settings["dataset"]
+    if script == "experiment":  # the DARTS space is slow even at toy size, and is tested elsewhere
+        more = ["--seeds", "0", "--repeats", "1", "--sample", "5", "--space", "nb201"]
+        more += ["--preset", "demo"] * ("nb201" in arguments[:1])
+        return [*arguments, *words(search), *more, "--train", shlex.join(words(training))]
+    if script == "train_imagenet":
+        training |= {"workers": 0, "image_size": 16}
+    return arguments + words(
+        {"train_search": search}.get(script, training) if "train" in script else {}
+    )
+
+
+@pytest.mark.pictures
+@pytest.mark.parametrize("page", pages_with("sh"))
+def test_commands(page, capsys, monkeypatch):
+    monkeypatch.setattr("visualize.draw_search", lambda history, path: None)  # slow, and many
+    monkeypatch.setattr("visualize.draw_training", lambda history, path: None)
+    image_folder("my_images", ["cat", "dog"], count=10)
+    cells = map(genotypes.Genotype201, itertools.product(genotypes.PRIMITIVES_201, repeat=6))
+    rows = "".join(f"{cell},{n % 97}\n" for n, cell in enumerate(cells))
+    Path("nas_bench_201.csv").write_text(f"arch,cifar10_test\n{rows}")
+    commands = [
+        command
+        for line in "".join(blocks(page, "sh")).splitlines()
+        if (command := shlex.split(line, comments=True)) and command[0] in ("python", "torchrun")
+    ]
+    assert commands
+    for command in commands:
+        script, *arguments = itertools.dropwhile(lambda word: not word.endswith(".py"), command)
+        script = script.removesuffix(".py")
+        importlib.import_module(script).main(at_toy_size(script, arguments))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_names_lead_somewhere(page):
+    text = page.read_text("utf-8")
+    for link in re.findall(r"\]\(([^#)]+)", text):
+        assert (page.parent / link).exists(), link
+    for module, names in re.findall(r"`([a-z_]+)((?:\.\w+)+)`", text):
+        if names == ".py":
+            assert list(ROOT.glob(f"{module}.py")) or list(ROOT.glob(f"benchmarks/{module}.py"))
+        elif (ROOT / f"{module}.py").exists() and names != ".c":
+            found = importlib.import_module(module)
+            for name in names.split(".")[1:]:
+                found = getattr(found, name)
+
+
+@pytest.mark.parametrize(
+    "script", ["train_search", "train_final", "train_imagenet", "evaluate", "experiment"]
+)
+def test_help_shows_defaults(script, capsys):
+    with pytest.raises(SystemExit) as exit:
+        importlib.import_module(script).main(["--help"])
+    assert exit.value.code == 0 and "(default:" in capsys.readouterr().out

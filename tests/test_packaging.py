@@ -1,0 +1,89 @@
+"""Away from the checkout: installed, and as copied files."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import evaluate
+from support import ENVIRONMENT, ROOT, SEARCH, TRAIN, populations, words
+from train_final import train
+from train_search import search
+
+
+def run(*command, path=""):
+    environment = ENVIRONMENT | {"PYTHONPATH": str(path)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def install(*what):
+    """Into a folder of its own, with this environment's torch and with no network."""
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", "site", *what)
+    assert {path.name.split("-")[0] for path in Path("site").iterdir()} == {"evnas", "bin"}
+    return Path("site").resolve()
+
+
+@pytest.fixture
+def repository():
+    shutil.copytree(ROOT / "tools", "source/tools", ignore=shutil.ignore_patterns("__pycache__"))
+    for pattern in "*.py", "*.c", "*.toml", "README.md", "LICENSE":
+        for path in ROOT.glob(pattern):
+            shutil.copy(path, "source")
+    return Path("source").resolve()
+
+
+def test_a_wheel_and_checkpoints_both_ways(repository):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", repository)
+    site = install(*Path().glob("evnas-*.whl"))
+    commands = {path.name.removeprefix("evnas-") for path in (site / "bin").iterdir()}
+    assert commands == {"search", "train", "train-imagenet", "evaluate", "experiment"}
+    assert (site / "evnas/kernels.c").exists()
+    run(site / "bin/evnas-train", *words(TRAIN), "--save", "installed", path=site)
+    ours = train(**TRAIN, save="checkout")
+    assert evaluate.evaluate(weights="installed")["top1"] == ours["top1"]
+    output = run(site / "bin/evnas-evaluate", "--weights", "checkout", path=site)
+    assert f"top-1: {ours['top1']:.2f} %" in output
+
+
+def test_a_git_url(repository):
+    git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in ["init"], ["add", "."], ["commit", "-m", "All"]:
+        run(*git, *command)
+    site, settings = install(f"git+{repository.as_uri()}"), SEARCH | {"preset": "demo"}
+    output = run(site / "bin/evnas-search", *words(settings), "--save", "installed", path=site)
+    assert "evnas-train --arch installed" in output
+    assert populations("installed") == populations(search(**settings)["folder"])
+
+
+def test_an_editable_install_follows_the_checkout(repository):
+    site = install("--editable", repository)
+    with (repository / "genotypes.py").open("a") as file:
+        file.write("EDITED = 1\n")
+    code = "from evnas import spaces; import sys; print(spaces.genotypes.EDITED, 'model' in sys.modules)"
+    assert run(sys.executable, "-c", code, path=site) == "1 False\n"
+
+
+STRANGER = """
+import sys
+sys.modules.update(dict.fromkeys(["torchvision", "PIL", "matplotlib"]))  # as if not installed
+import numpy as np, torch
+import evolution, genotypes, model, model_search, novelty
+genes = evolution.NSGA2((2, 14, 8), 2, np.random.default_rng(0)).ask()
+cells, x = [genotypes.derive(one) for one in genes], torch.randn(2, 3, 8, 8)
+print(novelty.novelty([genotypes.connections(cell) for cell in cells], []).shape)
+print(*model_search.Network(2, 7, 3)(x, torch.from_numpy(genotypes.decode(genes[0]))).shape)
+print(*model.NetworkCIFAR(2, 7, 3, True, cells[0])(x)[1].shape)
+"""
+
+
+def test_six_files_work_beside_a_strangers_utils():
+    for name in "genotypes", "operations", "model_search", "model", "evolution", "novelty":
+        shutil.copy(ROOT / f"{name}.py", ".")
+    Path("utils.py").write_text("raise SystemExit('the stranger\\'s utils was imported')")
+    Path("main.py").write_text(STRANGER)
+    assert run(sys.executable, "main.py") == "(2,)\n2 7\n2 7\n"
