@@ -70,7 +70,8 @@ def test_files_as_people_save_them():
     image.convert("RGBA").save("alpha.png")
     image.convert("CMYK").save("cmyk.tiff")
     image.rotate(90, expand=True).save("turned.png", exif=exif)
-    assert len(paths := image_files.image_paths(Path())) == 5
+    paths = image_files.image_paths(Path())
+    assert len(paths) == 5
     for path in paths:
         assert np.array_equal(image_files.read_image(path).permute(1, 2, 0), rgb), path
     Image.fromarray(rgb[..., 0].astype(np.uint16) * 100).save("deep.png")

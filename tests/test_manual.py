@@ -24,7 +24,7 @@ def pages_with(language):
 
 
 @pytest.mark.parametrize("page", pages_with("python"))
-def test_examples(page, capsys):
+def test_examples(page):
     names, primitives, ops = {}, genotypes.PRIMITIVES.copy(), operations.OPS.copy()
     try:
         for block in blocks(page, "python"):
@@ -44,10 +44,9 @@ def at_toy_size(script, arguments):
         del arguments[(n := arguments.index("--gpu")) : n + 2]
     training = TRAIN | {"max_images": 10}
     search = SEARCH | {"generations": 1, "pop_size": 2, "max_images": 20, "layers": 3}
-    for settings in training, search:
-        settings.pop("space", None)
-        if "my_images" in arguments:
-            del settings["dataset"]
+    del search["space"]
+    if "my_images" in arguments:
+        del training["dataset"], search["dataset"]
     if script == "experiment":  # the DARTS space is slow even at toy size, and is tested elsewhere
         more = ["--seeds", "0", "--repeats", "1", "--sample", "5", "--space", "nb201"]
         more += ["--preset", "demo"] * ("nb201" in arguments[:1])
@@ -61,7 +60,7 @@ def at_toy_size(script, arguments):
 
 @pytest.mark.pictures
 @pytest.mark.parametrize("page", pages_with("sh"))
-def test_commands(page, capsys, monkeypatch):
+def test_commands(page, monkeypatch):
     monkeypatch.setattr("visualize.draw_search", lambda history, path: None)  # slow, and many
     monkeypatch.setattr("visualize.draw_training", lambda history, path: None)
     image_folder("my_images", ["cat", "dog"], count=10)
@@ -88,7 +87,7 @@ def test_links_and_names_lead_somewhere(page):
     for module, names in re.findall(r"`([a-z_]+)((?:\.\w+)+)`", text):
         if names == ".py":
             assert list(ROOT.glob(f"{module}.py")) or list(ROOT.glob(f"benchmarks/{module}.py"))
-        elif (ROOT / f"{module}.py").exists() and names != ".c":
+        elif (ROOT / f"{module}.py").exists() and names not in (".c", ".json"):
             found = importlib.import_module(module)
             for name in names.split(".")[1:]:
                 found = getattr(found, name)

@@ -64,7 +64,8 @@ def test_an_editable_install_follows_the_checkout(repository):
     site = install("--editable", repository)
     with (repository / "genotypes.py").open("a") as file:
         file.write("EDITED = 1\n")
-    code = "from evnas import spaces; import sys; print(spaces.genotypes.EDITED, 'model' in sys.modules)"
+    code = "from evnas import spaces; import sys; "
+    code += "print(spaces.genotypes.EDITED, 'model' in sys.modules)"
     assert run(sys.executable, "-c", code, path=site) == "1 False\n"
 
 
