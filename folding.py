@@ -12,24 +12,29 @@ every operation adds straight into its node. The logits are the plain modules', 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kernels import Separable, add_pools, pool_slot, takes_whole
+from kernels import Separable, add_pools, pointwise, pool_slot, takes_whole
 from model_search import MixedNodes
 from operations import DilConv, ReLUConvBN, SepConv
+
+_CALIBRATION_BATCH = 16
 
 
 @torch.no_grad()
 def calibrate(net: nn.Module, images: Tensor, alpha: Tensor) -> None:
     """Replace every BN's running statistics by this candidate's on these images."""
     momenta = {bn: bn.momentum for bn in net.modules() if isinstance(bn, nn.BatchNorm2d)}
-    for bn in momenta:
-        bn.momentum = 1.0
-    net.train()(images, alpha)
+    # In parts, since this pass would otherwise set the peak of scoring's memory.
+    for done, part in enumerate(images.tensor_split(-(-len(images) // _CALIBRATION_BATCH))):
+        for bn in momenta:
+            bn.momentum = 1 / (done + 1)  # the mean over the parts
+        net.train()(part, alpha)
     for bn, momentum in momenta.items():
         bn.momentum = momentum
     net.eval()
@@ -40,14 +45,19 @@ def folded(net: nn.Module) -> Iterator[None]:
     """Within this, the supernet runs in eval mode as the one candidate it is first called with."""
     cells: list[Any] = [cell for cell in net.eval().children() for cell in cell.children()]
     cells = [cell for cell in cells if isinstance(cell, MixedNodes)]
+    inputs = [op for cell in cells for op in cell.children() if type(op) is ReLUConvBN]
     for cell in cells:
         cell.mix = _FoldedNodes(cell)
+    for op in inputs:
+        op.forward = _fold_pointwise(op.op)  # type: ignore[method-assign,assignment]
     try:
         with torch.no_grad():
             yield
     finally:
         for cell in cells:
             del cell.mix
+        for op in inputs:
+            del op.forward
 
 
 def _linear(bn: Any, weight: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
@@ -119,6 +129,13 @@ class _FoldedNodes:
                     outputs[op] = op(x)
                 states[target].addcmul_(outputs[op], scale)
         return nodes
+
+
+def _fold_pointwise(layers: Any) -> Callable[[Tensor], Tensor]:
+    """layers: the ReLU, 1x1 convolution and BN that preprocess a DARTS cell's input."""
+    scale, shift = _linear(layers[2])
+    matrix = layers[1].weight.detach().flatten(1).T * scale
+    return partial(pointwise, matrix=matrix.contiguous(), bias=shift)
 
 
 def _fold_separable(layers: Any, scale: Tensor, dtype: torch.dtype) -> Callable[..., Tensor]:

@@ -23,6 +23,7 @@ typedef struct { long n, c, h, w, out_h, out_w, k, stride, dilation, threads; } 
 
 int lanes(void) { return LANES; }
 
+INLINE vec rectify(vec v) { return (vec)((mask)v & ~(v < 0)); }
 INLINE long border(Shape s) { return s.dilation * (s.k / 2); }
 INLINE long pitch(Shape s) { return s.w + 2 * border(s) + RUN * s.stride; } /* runs overshoot */
 
@@ -41,8 +42,7 @@ static vec *new_frame(Shape s, void **memory) {
 INLINE void fill(Shape s, vec *frame, const float *x, long h, long w, long step, int relu) {
     EACH(i, h) EACH(j, w) {
         vec v = *(const vec *)(x + (i * w + j) * s.c);
-        if (relu) v = (vec)((mask)v & ~(v < 0));
-        frame[(border(s) + i * step) * pitch(s) + border(s) + j * step] = v;
+        frame[(border(s) + i * step) * pitch(s) + border(s) + j * step] = relu ? rectify(v) : v;
     }
 }
 
@@ -138,17 +138,45 @@ void depthwise_backward(const Shape *shape, const float *x, const float *flipped
 }
 
 /* For RUN pixels and `width` vectors of channels: out = (bias or out) + x @ matrix. */
-INLINE void multiply(long c, long pixels, const float *x, const float *matrix, const float *bias,
-                     float *out, long width) {
+INLINE void multiply_as(long c_in, long c, long pixels, const float *x, const float *matrix,
+                        const float *bias, float *out, long width) {
     vec sum[RUN][2] = {0};
-    EACH(i, c) {
+    EACH(i, c_in) {
+        const vec *row = (const vec *)(matrix + i * c);
 #pragma GCC unroll 8
-        EACH(p, RUN) EACH(v, width) sum[p][v] += ((const vec *)(matrix + i * c))[v] * x[p * c + i];
+        EACH(p, RUN) EACH(v, width) sum[p][v] += row[v] * x[p * c_in + i];
     }
 #pragma GCC unroll 8
     EACH(p, RUN) if (p < pixels) EACH(v, width) {
         vec *target = (vec *)(out + p * c) + v;
         *target = sum[p][v] + (bias ? ((const vec *)bias)[v] : *target);
+    }
+}
+
+/* The same for all pixels and c channels. x must be readable up to a whole RUN of pixels. */
+static void multiply(long c_in, long c, long pixels, const float *x, const float *matrix,
+                     const float *bias, float *out) {
+    int wide = LANES != 8 && c % (2 * LANES) == 0; /* 16 sums need more than AVX's registers */
+    for (long p = 0; p < pixels; p += RUN)
+        for (long o = 0; o < c; o += wide ? 2 * LANES : LANES) {
+            const float *from = x + p * c_in, *shift = bias ? bias + o : 0;
+            if (wide) multiply_as(c_in, c, pixels - p, from, matrix + o, shift, out + p * c + o, 2);
+            else multiply_as(c_in, c, pixels - p, from, matrix + o, shift, out + p * c + o, 1);
+        }
+}
+
+/* For scoring: ReLU, a 1x1 convolution to c channels and a bias. LANES must divide s.c and c. */
+void pointwise(const Shape *shape, const float *x, long c, const float *matrix, const float *bias,
+               float *out) {
+    Shape s = *shape;
+    long pixels = s.n * s.h * s.w;
+#pragma omp parallel for num_threads(s.threads)
+    for (long p = 0; p < pixels; p += RUN) {
+        long count = pixels - p < RUN ? pixels - p : RUN;
+        vec run[RUN * s.c / LANES];
+        EACH(i, RUN * s.c / LANES)
+            run[i] = i < count * s.c / LANES ? rectify(((const vec *)(x + p * s.c))[i]) : (vec){0};
+        multiply(s.c, c, count, (const float *)run, matrix, bias, out + p * c);
     }
 }
 
@@ -158,7 +186,6 @@ void separable(const Shape *shape, const float *x, const float *taps, const floa
                const float *bias, float *out) {
     Shape s = *shape;
     long pixels = s.out_h * s.out_w;
-    int wide = LANES != 8 && s.c % (2 * LANES) == 0; /* 16 sums need more than AVX's registers */
 #pragma omp parallel num_threads(s.threads)
     {
         void *memory;
@@ -168,13 +195,7 @@ void separable(const Shape *shape, const float *x, const float *taps, const floa
 #pragma omp for
         EACH(n, s.n) {
             convolve(s, frame, x + n * s.h * s.w * s.c, taps, middle, 1);
-            for (long p = 0; p < pixels; p += RUN)
-                for (long o = 0; o < s.c; o += wide ? 2 * LANES : LANES) {
-                    const float *from = middle + p * s.c, *shift = bias ? bias + o : 0;
-                    float *to = out + (n * pixels + p) * s.c + o;
-                    if (wide) multiply(s.c, pixels - p, from, matrix + o, shift, to, 2);
-                    else multiply(s.c, pixels - p, from, matrix + o, shift, to, 1);
-                }
+            multiply(s.c, s.c, pixels, middle, matrix, bias, out + n * pixels * s.c);
         }
         free(memory), free(middle);
     }

@@ -41,7 +41,8 @@ def _lanes(x: Tensor) -> int:
     if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return 0
     library = _library()
-    return library.lanes() if library and x.shape[1] >= library.lanes() else 0
+    lanes = library.lanes() if library else 0
+    return lanes if x.shape[1] >= lanes else 0
 
 
 def _new_output(conv: nn.Conv2d, x: Tensor) -> Tensor:
@@ -59,13 +60,15 @@ def _window(conv: nn.Conv2d) -> tuple[int, int, int]:
     return conv.kernel_size[0], conv.stride[0], conv.dilation[0]
 
 
+@functools.cache
+def _shape(size: torch.Size, window: tuple[int, int, int], threads: int) -> Any:
+    out_h, out_w = (-(-side // window[1]) for side in size[2:])
+    return (ctypes.c_long * 10)(*size, out_h, out_w, *window, threads)
+
+
 def _call(name: str, window: tuple[int, int, int], x: Tensor, *arguments: Any) -> None:
     x = x.contiguous(memory_format=torch.channels_last)
-    k, stride, dilation = window
-    out_h, out_w = -(-x.shape[2] // stride), -(-x.shape[3] // stride)
-    shape = (ctypes.c_long * 10)(
-        *x.shape, out_h, out_w, k, stride, dilation, torch.get_num_threads()
-    )
+    shape = _shape(x.shape, window, torch.get_num_threads())
     plain = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in (x, *arguments)]
     getattr(_library(), name)(shape, *plain)
 
@@ -121,7 +124,7 @@ class Separable:
 
     def __init__(self, depthwise: nn.Conv2d, pointwise: Tensor, dtype: torch.dtype) -> None:
         self.conv, self.weight = depthwise, depthwise.weight.detach().to(dtype)
-        self.taps = _taps(self.weight)
+        self.taps, self.window = _taps(self.weight), _window(depthwise)
         self.matrix = pointwise.flatten(1).T.contiguous().to(dtype)  # (C_in, C_out)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
@@ -129,13 +132,22 @@ class Separable:
         conv = self.conv
         out = _new_output(conv, x) if into is None else into
         if takes_whole(x):
-            _call("separable", _window(conv), x, self.taps, self.matrix, bias, out)
+            _call("separable", self.window, x, self.taps, self.matrix, bias, out)
             return out
         x = F.conv2d(x, self.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
         pixels = out.permute(0, 2, 3, 1).view(-1, conv.groups)
         x = x.permute(0, 2, 3, 1).reshape(pixels.shape)
         torch.addmm(pixels if bias is None else bias, x, self.matrix, out=pixels)
         return out
+
+
+def pointwise(x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
+    """ReLU and a 1x1 convolution by a (C_in, C_out) matrix, for inference."""
+    if not takes_whole(x) or len(bias) % _lanes(x):
+        return F.conv2d(x.relu(), matrix.T[:, :, None, None], bias)
+    out = x.new_empty(len(x), *x.shape[2:], len(bias))
+    _call("pointwise", (1, 1, 1), x, ctypes.c_long(len(bias)), matrix, bias, out)
+    return out.permute(0, 3, 1, 2)
 
 
 def pool_slot(op: nn.Module) -> int | None:

@@ -31,7 +31,7 @@ def to_device(net: nn.Module, device: torch.device) -> Any:
 
 def eval_batch_size(asked: int | None, device: torch.device, shape: tuple[int, ...]) -> int:
     """A CPU is fastest when the maps stay in its cache, and a GPU when it has much to do."""
-    pixels = (32 if device.type == "cpu" else 1024) * 32 * 32
+    pixels = (16 if device.type == "cpu" else 1024) * 32 * 32
     return asked or max(16 if device.type == "cpu" else 128, pixels // math.prod(shape[1:]))
 
 

@@ -123,6 +123,9 @@ def alone(measure, setup, *arguments):
 @torch.no_grad()
 def plain_scoring(setup, space, batch_size, images, repeats=None):
     net, alpha = setup.plain(space)
+    # Like our side, it holds what any search does. torch's first optimiser imports 0.15 GB.
+    momentum = [torch.zeros_like(p) for p in net.parameters()]
+    _held = torch.optim.SGD(net.parameters()), momentum, setup.data(64, setup.images)
     x = torch.randn(batch_size, 3, 32, 32, device=setup.device)
     batches = max(1, images // batch_size)
     net(x, *alpha)

@@ -155,6 +155,14 @@ def test_folding_on_odd_and_oblong_images(space, size):
         torch.testing.assert_close(net(x, alpha), wanted, atol=1e-4, rtol=0)
 
 
+def test_calibration_averages_over_all_the_images():
+    net, x = pair(DARTS, 4)[1], torch.randn(48, 3, 8, 8) + torch.arange(48).view(-1, 1, 1, 1)
+    folding.calibrate(net, x, torch.rand(DARTS.gene_shape))
+    conv, bn = net.stem
+    torch.testing.assert_close(bn.running_mean, conv(x).mean((0, 2, 3)), atol=1e-4, rtol=1e-4)
+    assert bn.momentum == 0.1
+
+
 def test_depthwise_kernels_on_random_shapes():
     rng = np.random.default_rng(0)
     for _ in range(80):
