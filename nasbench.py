@@ -86,6 +86,12 @@ def _read_csv(path: Path) -> dict[str, dict[str, float]]:
     names = [name for name in header if name]
     if "arch" not in names or len(set(names)) < len(names):
         raise UserError(f"{path} needs a column named arch, and no name twice; it has {names[:10]}")
+    numbered = {  # a column in which nothing begins like a number holds remarks
+        name
+        for _, line in lines[1:]
+        for name, field in zip(header, line, strict=False)
+        if field[:1].isdigit()
+    }
     rows: dict[str, dict[str, float]] = {}
     for number, line in lines[1:]:
         where = f"{path}, line {number}"
@@ -95,7 +101,8 @@ def _read_csv(path: Path) -> dict[str, dict[str, float]]:
             raise UserError(f"{where} has {len(line)} fields for {len(header)} columns")
         fields = {name: field for name, field in zip(header, line, strict=False) if name}
         cell = str(cell_files.parse(fields.pop("arch", ""), where))
-        row = {name: _percentage(x, f"{where}: {name}") for name, x in fields.items() if x}
+        fields = {name: x for name, x in fields.items() if x and name in numbered}
+        row = {name: _percentage(x, f"{where}: {name}") for name, x in fields.items()}
         if rows.setdefault(cell, row) != row:
             raise UserError(f"{where} repeats a cell, with other accuracies")
     if not any(rows.values()):

@@ -112,6 +112,7 @@ def test_the_official_download_reads_as_nats_bench_does(shared):
         "arch,acc\n{},90.5\n{},91.25\n",
         '\ufeff"Arch";"Acc"\r\n"{}";90,5\r\n;\r\n{};91,25\r\n',
         "arch\tacc\t\n{}\t90.5%\t\n\n{}\t 91.25\t",
+        "arch,remarks,acc\n{},checked,90.5\n{},see page 2,91.25\n",
     ],
 )
 def test_a_table_as_spreadsheets_save_it(text):
@@ -127,7 +128,7 @@ def test_a_table_as_spreadsheets_save_it(text):
         (f"arch,acc\n{OTHER_201},90", "has no row for"),
         (f"cell,acc\n{CELL_201},90", "a column named arch"),
         (f"arch,acc\n{CELL_201},90,5", "line 2 has 3 fields"),
-        (f"arch,acc\n{CELL_201},high", "line 2: acc is 'high'"),
+        (f"arch,acc\n{CELL_201},high\n{OTHER_201},90", "line 2: acc is 'high'"),
         (f"arch,acc\n{CELL_201},90\n{CELL_201},91", "line 3 repeats"),
     ],
     ids=range(5),
