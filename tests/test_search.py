@@ -224,10 +224,12 @@ def test_sigkill_in_the_middle_of_a_save(write, more):
 
 
 def test_ctrl_c_prints_the_command_that_continues():
+    # A shell's background job ignores SIGINT, and would pass that on to the search.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start("train_search.py", *words(SEARCH | {"generations": 5000}), "--save", "my run")
     wait_for("my run/history.jsonl", process)
     process.send_signal(signal.SIGINT)
-    output = process.communicate()[0]
+    output = process.communicate(timeout=60)[0]
     assert process.returncode == 130 and "Traceback" not in output
     assert "python train_search.py --resume 'my run'" in output
 
