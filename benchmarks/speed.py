@@ -1,6 +1,6 @@
 """Time evnas beside the plain networks of baseline.py. Run nothing else meanwhile.
 
-    python benchmarks/speed.py                          half an hour on two cores
+    python benchmarks/speed.py                          40 minutes on two cores
     python benchmarks/speed.py --only darts nb201       some of the sections
 
 Each measurement has a process of its own, so that its peak memory is its own. The images are
@@ -51,7 +51,7 @@ class Setup:
     def __post_init__(self):
         self.images, self.repeats, self.pop_size = (32, 1, 3) if self.toy else (2048, 3, 50)
         self.supernet = {"init_channels": 4, "layers": 3, "num_cells": 1} if self.toy else {}
-        self.steps = 1 if self.device.type == "cpu" else 10  # a timing of training
+        self.steps = 1 if self.toy else 3 if self.device.type == "cpu" else 10  # to a timing
 
     def seconds(self, work, repeats=None):
         times = []
@@ -121,7 +121,7 @@ def alone(measure, setup, *arguments):
 
 
 @torch.no_grad()
-def plain_scoring(setup, space, batch_size, images, repeats=None):
+def plain_scoring(setup, space, batch_size, images):
     net, alpha = setup.plain(space)
     # Like our side, it holds what any search does. torch's first optimiser imports 0.15 GB.
     momentum = [torch.zeros_like(p) for p in net.parameters()]
@@ -129,7 +129,7 @@ def plain_scoring(setup, space, batch_size, images, repeats=None):
     x = torch.randn(batch_size, 3, 32, 32, device=setup.device)
     batches = max(1, images // batch_size)
     net(x, *alpha)
-    work = setup.seconds(lambda: [net(x, *alpha).argmax(1) for _ in range(batches)], repeats)
+    work = setup.seconds(lambda: [net(x, *alpha).argmax(1) for _ in range(batches)])
     return batches * batch_size / work
 
 
@@ -246,7 +246,10 @@ def compare(name, plain, ours):
 def scoring(setup, space):
     sizes = [16, 32, 64, 128, 256] if setup.device.type == "cpu" else [512, 1024, 2048]
     sizes = sizes[:1] if setup.toy else sizes
-    best = max(sizes, key=lambda size: alone(plain_scoring, setup, space, size, 128, 1)[0][0])
+    tried = {size: alone(plain_scoring, setup, space, size, setup.images // 8) for size in sizes}
+    for size, (rates, peak) in tried.items():
+        print(f"{space} baseline at batch {size}: {spread(rates)} images/s, {peak:.2f} GB")
+    best = max(tried, key=lambda size: np.median(tried[size][0]))
     plain = alone(plain_scoring, setup, space, best, setup.images)
     rates = compare(
         f"{space} scoring (baseline batch {best})", plain, alone(our_scoring, setup, space)
@@ -297,7 +300,8 @@ def generation(setup, score, train):
 
 
 def share_of_the_machine(setup, rates):
-    net = setup.fitness("darts", 64, 2).net
+    flags = SearchFlags.resolve(setup.supernet)
+    net = SPACES["darts"].supernet(flags.init_channels, 10, flags.depth, 3)
     net.forward = lambda x: type(net).forward(net, x, torch.zeros(2, 14, 8))
     madds, peak = model.count_madds(net, (3, 32, 32)), alone(madds_a_second, setup)[0]
     shares = [f"{100 * madds * np.median(side) / np.median(peak):.1f} %" for side in rates]
