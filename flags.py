@@ -148,7 +148,7 @@ class RunFlags(DataFlags):
     no_amp: bool = flag(False, "no mixed precision: --precision float32", free=True)
     precision: str = flag(
         "auto",
-        "auto is mixed precision on CUDA and float32 elsewhere",
+        "auto is mixed precision on CUDA and float32 elsewhere; many CPUs are slow in the others",
         choices=("auto", "float32", "bfloat16", "float16"),
         free=True,
     )

@@ -14,6 +14,7 @@
 #define LANES 4
 #endif
 #define RUN 8 /* pixels whose sums stay in registers */
+#define TILE (LANES == 16 ? 8 : 6) /* likewise at two sums a pixel: AVX has only 16 registers */
 #define EACH(i, count) for (long i = 0; i < (count); i++)
 #define INLINE static inline __attribute__((always_inline))
 
@@ -137,27 +138,32 @@ void depthwise_backward(const Shape *shape, const float *x, const float *flipped
     }
 }
 
-/* For RUN pixels and `width` vectors of channels: out = (bias or out) + x @ matrix. */
+/* For TILE pixels and `width` vectors of channels: out = (bias or out) + x @ matrix. */
 INLINE void multiply_as(long c_in, long c, long pixels, const float *x, const float *matrix,
                         const float *bias, float *out, long width) {
-    vec sum[RUN][2] = {0};
+    vec sum[TILE][2] = {0};
     EACH(i, c_in) {
         const vec *row = (const vec *)(matrix + i * c);
 #pragma GCC unroll 8
-        EACH(p, RUN) EACH(v, width) sum[p][v] += row[v] * x[p * c_in + i];
+        EACH(p, TILE) {
+            sum[p][0] += row[0] * x[p * c_in + i];
+            if (width == 2) sum[p][1] += row[1] * x[p * c_in + i];
+        }
     }
 #pragma GCC unroll 8
-    EACH(p, RUN) if (p < pixels) EACH(v, width) {
-        vec *target = (vec *)(out + p * c) + v;
-        *target = sum[p][v] + (bias ? ((const vec *)bias)[v] : *target);
+    EACH(p, TILE) if (p < pixels) {
+        vec *target = (vec *)(out + p * c);
+        const vec *start = bias ? (const vec *)bias : target;
+        target[0] = start[0] + sum[p][0];
+        if (width == 2) target[1] = start[1] + sum[p][1];
     }
 }
 
-/* The same for all pixels and c channels. x must be readable up to a whole RUN of pixels. */
+/* The same for all pixels and c channels. x must be readable up to a whole TILE of pixels. */
 static void multiply(long c_in, long c, long pixels, const float *x, const float *matrix,
                      const float *bias, float *out) {
-    int wide = LANES != 8 && c % (2 * LANES) == 0; /* 16 sums need more than AVX's registers */
-    for (long p = 0; p < pixels; p += RUN)
+    int wide = c % (2 * LANES) == 0;
+    for (long p = 0; p < pixels; p += TILE)
         for (long o = 0; o < c; o += wide ? 2 * LANES : LANES) {
             const float *from = x + p * c_in, *shift = bias ? bias + o : 0;
             if (wide) multiply_as(c_in, c, pixels - p, from, matrix + o, shift, out + p * c + o, 2);
@@ -171,10 +177,10 @@ void pointwise(const Shape *shape, const float *x, long c, const float *matrix, 
     Shape s = *shape;
     long pixels = s.n * s.h * s.w;
 #pragma omp parallel for num_threads(s.threads)
-    for (long p = 0; p < pixels; p += RUN) {
-        long count = pixels - p < RUN ? pixels - p : RUN;
-        vec run[RUN * s.c / LANES];
-        EACH(i, RUN * s.c / LANES)
+    for (long p = 0; p < pixels; p += TILE) {
+        long count = pixels - p < TILE ? pixels - p : TILE;
+        vec run[TILE * s.c / LANES];
+        EACH(i, TILE * s.c / LANES)
             run[i] = i < count * s.c / LANES ? rectify(((const vec *)(x + p * s.c))[i]) : (vec){0};
         multiply(s.c, c, count, (const float *)run, matrix, bias, out + p * c);
     }
@@ -190,7 +196,7 @@ void separable(const Shape *shape, const float *x, const float *taps, const floa
     {
         void *memory;
         vec *frame = new_frame(s, &memory);
-        float *middle = calloc((pixels + RUN) * s.c, sizeof(float));
+        float *middle = calloc((pixels + TILE) * s.c, sizeof(float));
         if (!middle) abort();
 #pragma omp for
         EACH(n, s.n) {

@@ -255,7 +255,9 @@ def scoring(setup, space):
         f"{space} scoring (baseline batch {best})", plain, alone(our_scoring, setup, space)
     )
     lower = "bfloat16" if setup.device.type == "cpu" else "auto"
-    if space == "darts":
+    # A processor that only emulates bfloat16 would take hours over it.
+    usable = setup.device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if space == "darts" and usable:
         compare(f"  with --precision {lower}", plain, alone(our_scoring, setup, space, lower))
     return rates
 
