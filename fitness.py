@@ -85,6 +85,8 @@ class SupernetFitness:
         # With batch statistics the batch's size is part of the score, so it is the authors'.
         asked = flags.eval_batch_size or (1024 if flags.bn == "batch" else None)
         self.batch_size = learner.eval_batch_size(asked, device, data.spec.shape)
+        if not asked and device.type == "cpu" and flags.space == "darts":
+            self.batch_size *= 2  # a pass is some 700 small calls, whose cost more images share
         self.training = utils.Progress("training the supernet", flags.generations)
         self.scoring = utils.Progress("scoring", flags.generations)
         self.scoring.told = flags.race  # a race's first round does not foretell the others

@@ -24,12 +24,17 @@ def novelty(
     The neighbours are the other members and the whole archive. As in the authors' program, one
     that is in both counts twice, and a member's own archived copy counts at distance 0.
     """
-    pool = [set(architecture) for architecture in (*population, *archive)]
-    columns = {item: column for column, item in enumerate(set().union(*pool))}
-    has = np.zeros((len(pool), len(columns)))
-    for row, items in zip(has, pool, strict=True):
-        row[[columns[item] for item in items]] = 1
-    common, size = has[: len(population)] @ has.T, has.sum(1)  # common: (members, pool)
+    pool = [*population, *archive]
+    rows: list[int] = []
+    columns: list[int] = []
+    column_of: dict[Hashable, int] = {}
+    for row, architecture in enumerate(pool):
+        for item in architecture:
+            rows.append(row)
+            columns.append(column_of.setdefault(item, len(column_of)))
+    has = np.zeros((len(pool), len(column_of)), np.float32)
+    has[rows, columns] = 1
+    common, size = has[: len(population)] @ has.T, has.sum(1, float)  # common: (members, pool)
     distance = 1 - common / (size[: len(population), None] + size - common)
     np.fill_diagonal(distance, np.inf)
     k = min(k, len(pool) - 1)

@@ -22,7 +22,7 @@ from train_search import search
 
 COLUMNS = ["cifar10_test", "cifar100_test", "imagenet16_test"]
 LIMIT = 0.4
-# The paper preset, shrunk toward the time of a fast search. It still takes about twice that.
+# The paper preset, shrunk to about the time of a fast search.
 PAPER = {"image_size": 16, "max_images": 1280, "batch_size": 32, "pop_size": 20, "generations": 5}
 
 

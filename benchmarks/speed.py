@@ -1,6 +1,6 @@
 """Time evnas beside the plain networks of baseline.py. Run nothing else meanwhile.
 
-    python benchmarks/speed.py                          40 minutes on two cores
+    python benchmarks/speed.py                          an hour on two cores
     python benchmarks/speed.py --only darts nb201       some of the sections
 
 Each measurement has a process of its own, so that its peak memory is its own. The images are
