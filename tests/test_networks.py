@@ -181,31 +181,36 @@ def test_depthwise_kernels_on_random_shapes():
     assert "Depthwise" in y.grad_fn.name()
 
 
-@pytest.mark.parametrize(("lanes", "option"), [(4, "-U__AVX__"), (8, "-D__AVX__"), (16, "")])
-def test_the_kernels_at_every_vector_width(monkeypatch, lanes, option):
-    # The compiler splits vectors that are wider than this processor's.
-    monkeypatch.setenv("CC", f"cc -{'U' if option else 'D'}__AVX512F__ {option}")
+def use_compiler(monkeypatch, command):
+    monkeypatch.setenv("CC", command)
     monkeypatch.setattr(kernels, "_library", kernels.functools.cache(kernels._library.__wrapped__))
+
+
+def assert_folded_logits_are_the_baselines(*size):
+    plain, ours = pair(DARTS, 16)
+    x, alpha = torch.randn(size), torch.rand(2, 14, 8)
+    for net in plain, ours:
+        folding.calibrate(net, x, alpha)
+    with folding.folded(ours):
+        torch.testing.assert_close(ours(x, alpha), plain(x, alpha), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "options"),
+    [(4, "-U__AVX512F__ -U__AVX__"), (8, "-U__AVX512F__ -D__AVX__"), (16, "-D__AVX512F__")],
+)
+def test_the_kernels_at_every_vector_width(monkeypatch, lanes, options):
+    # The compiler splits vectors that are wider than this processor's.
+    use_compiler(monkeypatch, f"cc {options}")
     if not kernels._library():
         pytest.skip("no C compiler with OpenMP")
     assert kernels._library().lanes() == lanes
-    plain, ours = pair(DARTS, 16)
-    x, alpha = torch.randn(3, 3, 20, 28), torch.rand(2, 14, 8)
-    for net in plain, ours:
-        folding.calibrate(net, x, alpha)
-    with folding.folded(ours):
-        torch.testing.assert_close(ours(x, alpha), plain(x, alpha), atol=1e-4, rtol=0)
+    assert_folded_logits_are_the_baselines(3, 3, 20, 28)
 
 
 def test_without_a_compiler_there_is_one_notice_and_the_same_logits(monkeypatch, capsys):
-    plain, ours = pair(DARTS, 16)
-    monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr(kernels, "_library", kernels.functools.cache(kernels._library.__wrapped__))
-    x, alpha = torch.randn(4, 3, 16, 16), torch.rand(2, 14, 8)
-    for net in plain, ours:
-        folding.calibrate(net, x, alpha)
-    with folding.folded(ours):
-        torch.testing.assert_close(ours(x, alpha), plain(x, alpha), atol=1e-4, rtol=0)
+    use_compiler(monkeypatch, "no-such-compiler")
+    assert_folded_logits_are_the_baselines(4, 3, 16, 16)
     assert capsys.readouterr().err.count("\n") == 1
 
 
