@@ -62,7 +62,7 @@ class Classifier:
         rows = [torch.empty(0, len(self.spec.classes))]
         for n, image in enumerate([images] if isinstance(images, str | Path) else images):
             if isinstance(image, str | Path):
-                x = image_files.read_image(str(image))
+                x = image_files.read_image(str(image), share=self.spec._share)
             else:
                 x = image_files.as_image(image, f"image {n}")
             x = image_data.normalise(
@@ -81,10 +81,10 @@ class Classifier:
             import onnxscript  # noqa: F401
         except ImportError:
             raise UserError("export needs two more packages: pip install onnx onnxscript") from None
-        net = self.blueprint.build(len(self.spec.classes), self.spec.shape[0])  # torch's own layers
+        net = self.blueprint.build(len(self.spec.classes), self.spec.shape[0])  # on the CPU
         net.load_state_dict(self.net.state_dict())
         program: Any = torch.onnx.export(
-            _Logits(net).eval(),
+            _Logits(net).eval().requires_grad_(False),
             (torch.zeros(2, *self.spec.shape),),
             input_names=["images"],
             output_names=["logits"],

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import backends
 import cell_files
 import checkpoints
 import image_data
@@ -82,7 +83,8 @@ def _accuracy(trained: Classifier, flags: EvaluateFlags, device: torch.device) -
     # Starting processes pays only for large images.
     workers = 0 if flags.workers is None and not trained.blueprint.imagenet else flags.workers
     images = image_stream.Stream(test, spec, device, workers)
-    return learner.accuracy(trained.net, images, flags.eval_batch_size)
+    backend = backends.choose(trained.net, backends.Work(device, spec.shape, trains=False))
+    return learner.accuracy(backend, images, flags.eval_batch_size)
 
 
 def _test_data(trained: Classifier, given: dict[str, Any]) -> EvaluateFlags:
@@ -118,7 +120,7 @@ def evaluate(**settings: Any) -> dict[str, Any]:
             raise UserError(f"--onnx {path} must end in .onnx and be in a folder that exists")
         trained.export_onnx(path)
         result["onnx"] = flags.onnx
-    learner.to_device(trained.net, device)
+    trained.net.to(device)
     if flags.predict:
         files = [
             file

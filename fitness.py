@@ -5,7 +5,6 @@ processes share the candidates of `score`.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import folding
+import backends
 import learner
 import parallel
 import proxy
 import utils
+from backends import Backend, Work
 from genotypes import Cell
 from image_data import Data
 from search_flags import SearchFlags
@@ -73,7 +73,16 @@ class SupernetFitness:
         torch.manual_seed(utils.mix_seed(flags.seed))
         classes, channels = len(data.spec.classes), data.spec.shape[0]
         self.net = self.space.supernet(flags.init_channels, classes, flags.depth, channels)
-        self.learner = learner.Learner(self.net, flags, device)
+        work = Work(
+            device,
+            data.spec.shape,
+            learner._dtype(flags.precision, device),
+            gene_shape=self.space.gene_shape,
+            bn=flags.bn,
+            batch_bn_in_stem=self.space.batch_bn_in_stem,
+        )
+        self.backend = backends.choose(self.net, work, flags.backend)
+        self.learner = learner.Learner(self.net, flags, device, backend=self.backend)
         steps = self.learner.steps(len(self.train_images))
         if len(steps) < flags.pop_size:
             utils.say(
@@ -85,8 +94,6 @@ class SupernetFitness:
         # With batch statistics the batch's size is part of the score, so it is the authors'.
         asked = flags.eval_batch_size or (1024 if flags.bn == "batch" else None)
         self.batch_size = learner.eval_batch_size(asked, device, data.spec.shape)
-        if not asked and device.type == "cpu" and flags.space == "darts":
-            self.batch_size *= 2  # a pass is some 700 small calls, whose cost more images share
         self.training = utils.Progress("training the supernet", flags.generations)
         self.scoring = utils.Progress("scoring", flags.generations)
         self.scoring.told = flags.race  # a race's first round does not foretell the others
@@ -104,32 +111,40 @@ class SupernetFitness:
         rate = learner.cosine(
             flags.learning_rate, flags.learning_rate_min, generation, flags.generations
         )
+        return self.learner.train_epoch(
+            self.train_images, generation, rate, self._loss, self.training, alphas.unbind()
+        )
 
-        def loss(step: int, images: Tensor, labels: Tensor) -> Tensor:
-            return F.cross_entropy(self.net(images, alphas[step % len(alphas)]), labels)
-
-        return self.learner.train_epoch(self.train_images, generation, rate, loss, self.training)
+    def _loss(self, alpha: Tensor, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.backend(images, alpha), labels)
 
     def train(self, genes: np.ndarray, generation: int) -> float | None:
         loss = self.train_epoch(genes, generation)
-        parallel.copy_from_main(self.net.state_dict().values())  # GPUs do not repeat exactly
+        parallel.copy_from_main(self.net.state_dict().values())  # unlike GPUs round differently
         return self.learner.finite(loss)
 
     def count_correct(self, alpha: Tensor, start: int, stop: int) -> Tensor:
         """One candidate's hits among a range of the validation images. It overwrites BN's state."""
         with self.learner.autocast():
-            if self.flags.bn == "frozen":
-                folding.calibrate(self.net, self.calibration, alpha)
-            elif self.flags.bn == "batch":
-                for bn in self.net.eval().modules():
-                    if isinstance(bn, nn.BatchNorm2d):
-                        bn.train(self.space.batch_bn_in_stem or not bn.affine)
-            with nullcontext() if self.flags.bn == "batch" else folding.folded(self.net):
-                images, indices = self.valid_images, torch.arange(start, stop)
-                hits = learner.count_correct(
-                    lambda x: self.net(x, alpha), images, indices, self.batch_size
-                )
-        return hits[0]
+            hits, finite = self._count(self.backend, alpha, start, stop)
+        # Half precision can overflow, as it does for some nearly one-hot alphas. This is the one
+        # wait for the device in a candidate's scoring.
+        if self.learner.dtype != torch.float32 and not finite:
+            hits, _ = self._count(self.backend.exact(), alpha, start, stop)
+        return hits
+
+    @torch.no_grad()
+    def _count(self, backend: Backend, alpha: Tensor, start: int, stop: int) -> list[Tensor]:
+        """The hits, and whether all logits were finite."""
+        scorer, total = backend.scorer(alpha, self.calibration), alpha.new_zeros(())
+
+        def logits_of(images: Tensor) -> Tensor:
+            total.add_((logits := scorer(images)).sum(dtype=total.dtype))
+            return logits
+
+        indices = torch.arange(start, stop)
+        hits = learner.count_correct(logits_of, self.valid_images, indices, self.batch_size)
+        return [hits[0], total.isfinite()]
 
     def score(self, genes: np.ndarray) -> np.ndarray:
         distinct, copy_of = np.unique(self._alphas(genes, "fitness"), axis=0, return_inverse=True)
@@ -166,17 +181,24 @@ class ProxyFitness:
         self.images = F.avg_pool2d(images, max(1, min(images.shape[2:]) // _PROXY_SIDE))
         self.known: dict[str, float] = {}
         self.scoring = utils.Progress("scoring", flags.generations)
+        # Each cell has a network of its own, so the back end is checked on a random one.
+        example = self.space.derive(np.random.default_rng(0).random(self.space.gene_shape))
+        self.work = Work(device, self.images.shape[1:])
+        self.backend = type(backends.choose(self._network(example), self.work, flags.backend))
 
     def train(self, genes: np.ndarray, generation: int) -> float | None:
         return None
 
-    def _measure(self, cell: Cell) -> Tensor:
+    def _network(self, cell: Cell) -> nn.Module:
         flags, spec = self.flags, self.spec
         torch.manual_seed(utils.mix_seed(flags.seed))
-        net = self.space.network(
+        return self.space.network(
             flags.init_channels, len(spec.classes), flags.depth, False, cell, spec.shape[0]
         )
-        return proxy.proxy_fitness(learner.to_device(net, self.device), self.images, self.labels)
+
+    def _measure(self, cell: Cell) -> Tensor:
+        backend = self.backend(self._network(cell), self.work)
+        return proxy.proxy_fitness(backend.network(), backend.laid_out(self.images), self.labels)
 
     def score(self, genes: np.ndarray) -> np.ndarray:
         return self.score_cells([self.space.derive(one) for one in genes])

@@ -19,7 +19,9 @@ IN_MEMORY = "<Dataset object>"
 
 
 def flag(default: Any, help: str, **rules: Any) -> Any:
-    """Rules: choices, low, high, above, alias, many, and free (a resumed run may change it)."""
+    """Rules: choices, low, high, above, alias, many, free (a resumed run may change it), and
+    absent (its value in a run from before the setting existed, if not the default).
+    """
     return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
@@ -152,6 +154,9 @@ class RunFlags(DataFlags):
         choices=("auto", "float32", "bfloat16", "float16"),
         free=True,
     )
+    backend: str = flag(
+        "auto", "plain runs the modules as they are written", choices=("auto", "plain"), free=True
+    )
     seed: int = flag(0, "seeds the weights, batches and breeding", low=0)
     save: str | None = flag(None, "the run's folder (default: a new one under runs/)", free=True)
     resume: str | None = flag(None, "continue the run in this folder", free=True)
@@ -180,7 +185,7 @@ class RunFlags(DataFlags):
         if given.get("save") and Path(given["save"]).resolve() != folder.resolve():
             raise UserError(f"--save contradicts --resume: the run continues in {folder}")
         fields = dataclasses.fields(cls)
-        before = {f.name: config.get(f.name, f.default) for f in fields}
+        before = {f.name: config.get(f.name, f.metadata.get("absent", f.default)) for f in fields}
         # A run goes on with the kind of device it had. Under torchrun each process picks its own.
         device = (
             config["device"].partition(":")[0] if parallel.world_size() > 1 else config["device"]

@@ -33,11 +33,16 @@ class Spec:
     mean: list[float]
     std: list[float]
     zoom: float = 1.0  # test images are resized to this multiple of the shape, then cropped
+    draft: bool = False  # whether JPEGs are decoded no larger than that needs
 
     def prepare(self, image: Tensor) -> Tensor:
         """Any image, as a test image of this shape. It is not normalised yet."""
         channels, height, width = self.shape
         return image_files.with_channels(image_files.fit(image, height, width, self.zoom), channels)
+
+    def _share(self, height: int, width: int) -> float:
+        """How much of a test image's resolution is decoded."""
+        return self.zoom * max(self.shape[1] / height, self.shape[2] / width) if self.draft else 1
 
     def moments(self, device: torch.device) -> Tensor:
         """The mean and the deviation: (2, channels, 1, 1)."""
@@ -51,8 +56,12 @@ class Augmentation:
 
 
 def normalise(images: Tensor, moments: Tensor) -> Tensor:
-    x = (image_files.as_float(images) - moments[0]) / moments[1]
-    return x.contiguous(memory_format=torch.channels_last)
+    # Row by row, because a CPU is slow along an axis as short as the channels.
+    x = images.permute(0, 2, 3, 1).contiguous().to(torch.float32, copy=True)
+    rows = x.flatten(2).div_(255) if images.dtype == torch.uint8 else x.flatten(2)
+    mean, deviation = moments.flatten(1).repeat(1, x.shape[2])
+    rows.sub_(mean).div_(deviation)
+    return x.permute(0, 3, 1, 2)
 
 
 def crop(x: Tensor, padding: int, black: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ Each becomes a `Catalog`, which knows every image's class but reads none until a
 a (channels, height, width) tensor of bytes, or of floats in which 1 is white.
 """
 
+import math
 import os
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from utils import UserError
@@ -26,6 +27,7 @@ _EXTENSIONS = tuple(
 )
 _FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"]  # not EPS: it is a program
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_Share = Callable[[int, int], float]  # of an image's height and width, how much detail is needed
 
 
 @dataclass
@@ -41,9 +43,12 @@ class Source:
         return len(self.labels)
 
     def __getitem__(self, n: int) -> Tensor:
+        return self._read(n)
+
+    def _read(self, n: int, share: _Share | None = None) -> Tensor:
         item = self.items[int(self.indices[n])]
         if isinstance(item, str):
-            return read_image(item)
+            return read_image(item, share=share)
         return as_image(item, f"image {self.indices[n]} of {self.name}")
 
     def subset(self, chosen: np.ndarray) -> "Source":
@@ -209,9 +214,15 @@ def from_dataset(dataset: Any) -> Catalog:
     )
 
 
-def read_image(path: str, header_only: bool = False) -> Any:
+def read_image(path: str, header_only: bool = False, share: _Share | None = None) -> Any:
+    """With `share`, a JPEG is decoded at a half, a quarter or an eighth where that is enough."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
+            if share and image.format in ("JPEG", "MPO"):
+                width, height = image.size
+                turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+                needed = share(width, height) if turned else share(height, width)
+                image.draft(None, (math.ceil(needed * width), math.ceil(needed * height)))
             pixels = None if header_only else _pixels(image)
     except Exception as error:  # a damaged file can raise anything
         raise UserError(f"cannot read the image {path}: {error}") from None
@@ -219,20 +230,21 @@ def read_image(path: str, header_only: bool = False) -> Any:
 
 
 def _pixels(image: Image.Image) -> Tensor:
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode[0] in "IF":  # 16-bit integers, or floats
-        grey = torch.from_numpy(np.array(image, np.float32))[None]
-        return grey if image.mode == "F" else grey / 65535
+        deep = torch.from_numpy(np.array(image, np.float32))[None]
+        return deep if image.mode == "F" else deep / 65535
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    rgb = np.array(image.convert("RGB")).transpose(2, 0, 1)
-    return torch.from_numpy(rgb[:1] if (rgb == rgb[:1]).all() else rgb)
+    rgb = np.array(image if image.mode == "RGB" else image.convert("RGB")).transpose(2, 0, 1)
+    grey = all((x == x[:1]).all() for x in (rgb[:, ::16, ::16], rgb))  # a few pixels mostly tell
+    return torch.from_numpy(rgb[:1] if grey else rgb)
 
 
 def as_image(image: Any, name: str) -> Tensor:
     """From a PIL image, or an array or tensor with its channels first, last or absent."""
     if isinstance(image, Image.Image):
-        return _checked(_pixels(image), name)
+        return _checked(_pixels(ImageOps.exif_transpose(image)), name)  # which copies it
     x = image.detach().cpu() if isinstance(image, Tensor) else np.asarray(image)
     if isinstance(x, np.ndarray):
         x = torch.from_numpy(np.array(x, np.uint8 if x.dtype == np.uint8 else np.float32))

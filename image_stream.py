@@ -4,13 +4,14 @@ Memory holds the list of files and a few batches a worker, whatever the size of 
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 import image_data
 import image_files
@@ -23,33 +24,82 @@ from image_files import Source
 from utils import UserError
 
 ZOOM = 256 / 224
+_Key = tuple[int, int, bool | None]  # an image, a seed, and whether it may flip; None in a test
+_JITTER = [0.6, 1.4], [0.6, 1.4], [0.6, 1.4], [-0.2, 0.2]  # brightness, contrast, saturation, hue
 
 
 class _Reader(Dataset[tuple[Tensor, int]]):
-    """Indexed by (image, seed), so that the augmentation does not depend on the worker."""
+    """Its keys carry a seed, so that the augmentation does not depend on the worker."""
 
-    def __init__(self, source: Source, spec: Spec, augmentation: Augmentation | None) -> None:
-        self.source, self.spec, self.augmentation = source, spec, augmentation
+    def __init__(self, source: Source, spec: Spec) -> None:
+        self.source, self.spec = source, spec
 
-    def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, int]:
-        image = self.source[key[0]]
-        if self.augmentation is None:
-            image = self.spec.prepare(image)
+    def __getitem__(self, key: _Key) -> tuple[Tensor, int]:
+        n, seed, flip = key
+        if flip is None:
+            image = self.spec.prepare(self.source._read(n, self.spec._share))
         else:
             with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(utils.mix_seed(*key))
-                image = self._augment(image, self.augmentation.flip)
-        return image_files.as_float(image), int(self.source.labels[key[0]])
+                image = self._augmented(n, utils.mix_seed(n, seed), flip)
+        return image, int(self.source.labels[n])
 
-    def _augment(self, image: Tensor, flip: bool) -> Tensor:
+    def _augmented(self, n: int, seed: int, flip: bool) -> Tensor:
         from torchvision.transforms import v2  # slow to import, and only this needs it
 
-        image = v2.RandomResizedCrop(self.spec.shape[1:])(image)
-        image = image_files.with_channels(image, self.spec.shape[0])
-        image = v2.RandomHorizontalFlip(0.5 * flip)(image)
+        def box(height: int, width: int) -> tuple[int, int, int, int]:  # top, left and sides
+            torch.default_generator.manual_seed(seed)
+            like = torch.empty(height, width, device="meta")
+            return v2.RandomResizedCrop.get_params(like, (0.08, 1), (3 / 4, 4 / 3))
+
+        def share(height: int, width: int) -> float:
+            return max(a / b for a, b in zip(sides, box(height, width)[2:], strict=True))
+
+        ops, (channels, *sides) = v2.functional, self.spec.shape
+        image = self.source._read(n, share if self.spec.draft else None)
+        image = ops.resized_crop(image, *box(*image.shape[1:]), sides)
+        image = image_files.with_channels(image, channels)
+        image = image.flip(2) if torch.rand(1) < 0.5 * flip else image
         if len(image) in (1, 3) and not image.is_floating_point():  # jitter is for photographs
-            image = v2.ColorJitter(0.4, 0.4, 0.4, 0.2)(image)
+            hue = _turn_hue if self.spec.draft else ops.adjust_hue
+            changes = ops.adjust_brightness, ops.adjust_contrast, ops.adjust_saturation, hue
+            order, *amounts = v2.ColorJitter.get_params(*_JITTER)
+            for change in order.tolist():
+                image = changes[change](image, amounts[change])
         return image
+
+
+def _turn_hue(image: Tensor, turns: float) -> Tensor:
+    """torchvision's adjust_hue to within a level, but in integers and several times as fast."""
+    if len(image) == 1:
+        return image
+    red, green, blue = rgb = np.ascontiguousarray(image.numpy(), np.int16)
+    top = rgb.max(0)
+    span = top - rgb.min(0)
+    # The hue is a place on a circle of 6 spans, with red at 0, green at 2 and blue at 4.
+    place = np.where(top == green, blue - red + 2 * span, red - green + 4 * span)
+    place = np.where(top == red, green - blue, place)
+    place += np.rint(span * np.float32(6 * turns)).astype(np.int16)
+    away = abs(place - span * np.int16([0, 2, 4])[:, None, None])
+    away = np.minimum(away, abs(6 * span - away))
+    # A channel is at the top within 1 span of its own place, and at the bottom beyond 2.
+    fall = np.minimum(np.maximum(away, span) - span, span)
+    return torch.from_numpy((top - fall).astype(np.uint8))
+
+
+def _collate(pairs: list[tuple[Tensor, int]]) -> Any:
+    """Bytes stay bytes, a quarter of the traffic, unless the batch also has finer images."""
+    if any(image.is_floating_point() for image, _ in pairs):
+        pairs = [(image_files.as_float(image), label) for image, label in pairs]
+    return default_collate(pairs)
+
+
+class _Keys:
+    """The batches of the pass under way. The loader and its workers outlive a pass."""
+
+    batches: Iterable[list[_Key]] = ()
+
+    def __iter__(self) -> Iterator[list[_Key]]:
+        yield from self.batches
 
 
 class Stream:
@@ -61,30 +111,41 @@ class Stream:
         self.source, self.spec, self.device = source, spec, device
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         self.workers = min(8, cores) if workers is None else workers
+        self._idle: list[Any] = []  # loaders: a second one starts only if two passes overlap
 
     def __len__(self) -> int:
         return len(self.source)
 
+    def _loader(self) -> Any:
+        return DataLoader(
+            _Reader(self.source, self.spec),
+            batch_sampler=_Keys(),
+            num_workers=self.workers,
+            collate_fn=_collate,
+            persistent_workers=self.workers > 0,
+            generator=torch.Generator(),  # or only a loader's first pass would draw from the run's
+        )
+
     def batches(
         self, indices: list[Tensor], augmentation: Augmentation | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        seed = int(torch.randint(2**31, ()))
-        keys: Any = ([(n, seed) for n in batch.tolist()] for batch in indices)
-        loader = DataLoader(
-            _Reader(self.source, self.spec, augmentation),
-            batch_sampler=keys,
-            num_workers=self.workers,
-            pin_memory=self.device.type == "cuda",
-        )
+        seed, flip = int(torch.randint(2**31, ())), augmentation.flip if augmentation else None
+        torch.empty((), dtype=torch.long).random_()  # so that released runs keep their cutouts
+        loader = self._idle.pop() if self._idle else self._loader()
+        loader.batch_sampler.batches = ([(n, seed, flip) for n in i.tolist()] for i in indices)
         moments = self.spec.moments(self.device)
         try:
-            for images, labels in loader:
-                x = image_data.normalise(images.to(self.device, non_blocking=True), moments)
+            for batch in loader:
+                # Pinned here, since the loader's thread for that could break a CUDA recording.
+                batch = [x.pin_memory() for x in batch] if self.device.type == "cuda" else batch
+                images, labels = (x.to(self.device, non_blocking=True) for x in batch)
+                x = image_data.normalise(images, moments)
                 if augmentation and augmentation.cutout:
                     x = image_data.cutout(x, augmentation.cutout)
-                yield x, labels.to(self.device, non_blocking=True)
+                yield x, labels
         except UserError as error:  # a worker's comes wrapped in its traceback
             raise UserError(str(error).split("UserError: ")[-1]) from None
+        self._idle.append(loader)
 
 
 def imagenet_folder(data: Path) -> str:
@@ -93,7 +154,11 @@ def imagenet_folder(data: Path) -> str:
 
 
 def load(
-    flags: DataFlags, device: torch.device, workers: int | None, channels: int | None = None
+    flags: DataFlags,
+    device: torch.device,
+    workers: int | None,
+    channels: int | None = None,
+    draft: bool = False,
 ) -> Data:
     """Open a data set for streaming. Every file's header is checked; the rest, when it is read."""
     found = image_data.open_splits(flags, device)
@@ -108,11 +173,11 @@ def load(
             for n in range(len(source)):
                 source[n]
 
-    examples = image_data.sample(found.splits["train"])
+    examples = image_data.sample(found.splits["train"])  # in full: they are in the fingerprint
     side = flags.image_size or 224
     shape = (channels or (3 if paths else len(examples[0])), side, side)
     mean, std = named_sets.NORMALISATION["darts", "imagenet"]
-    spec = Spec(found.classes, shape, mean, std, ZOOM)
+    spec = Spec(found.classes, shape, mean, std, ZOOM, draft)
     if shape[0] != 3 or any(x.is_floating_point() for x in examples):
         pixels = torch.stack([image_files.as_float(spec.prepare(x)) for x in examples])
         spec.mean, spec.std = image_data.measure(pixels)

@@ -1,22 +1,26 @@
-"""The device path of every script: SGD in mixed precision, and the two batch loops.
+"""The training step and the two batch loops of every script: SGD in mixed precision.
 
 Nothing in a loop waits for the device. Each returns a tensor, which is read once at its end.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-import kernels
 import parallel
 import utils
+from backends import Backend, Work
 from flags import RunFlags
 from image_data import Augmentation
 from utils import UserError
+
+_Loss = Callable[[Any, Tensor, Tensor], Tensor]
+_Gradients = tuple[Tensor, list[Tensor | None]]  # a summed loss, and each parameter's gradient
 
 
 def cosine(start: float, end: float, epoch: int, epochs: int) -> float:
@@ -24,8 +28,7 @@ def cosine(start: float, end: float, epoch: int, epochs: int) -> float:
 
 
 def to_device(net: nn.Module, device: torch.device) -> Any:
-    """The network on the device, in the layout and with the kernels that are fastest there."""
-    kernels.accelerate(net)
+    """The network on the device, in the layout that the batches have."""
     return net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -48,9 +51,16 @@ class Learner:
     """A network and its optimiser. If `shared`, the processes divide each batch among them."""
 
     def __init__(
-        self, net: nn.Module, flags: RunFlags, device: torch.device, shared: bool = False
+        self,
+        net: nn.Module,
+        flags: RunFlags,
+        device: torch.device,
+        shared: bool = False,
+        backend: Backend | None = None,
     ) -> None:
-        self.net, self.flags, self.device = to_device(net, device), flags, device
+        self.net, self.flags, self.device = net, flags, device
+        self.backend = backend or Backend(net, Work(device, ()))
+        self._replayed: dict[_Loss, Callable[..., Tensor]] = {}
         self.rank, self.processes = (parallel.rank(), parallel.world_size()) if shared else (0, 1)
         self.parameters = list(net.parameters())
         self.dtype = _dtype(flags.precision, device)
@@ -70,7 +80,7 @@ class Learner:
     def autocast(self) -> Any:
         if self.dtype == torch.float32:
             return torch.autocast("cpu", enabled=False)
-        return torch.autocast(self.device.type, self.dtype)
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # so it records
 
     def steps(self, count: int, epoch: int = 0) -> list[Tensor]:
         """The indices of each step of a shuffled epoch over `count` images."""
@@ -91,13 +101,17 @@ class Learner:
         images: Any,
         epoch: int,
         rate: float,
-        loss_of: Callable[[int, Tensor, Tensor], Tensor],
+        loss_of: _Loss,
         progress: utils.Progress,
+        settings: Sequence[float | Tensor] | None = None,
     ) -> Tensor:
-        """One pass over a split. loss_of(step, images, labels) is a mean; so is the result."""
+        """One pass over a split. loss_of(setting, images, labels) is a mean; so is the result.
+
+        The steps take their `settings` in turn, and the back end may record and replay them, so
+        nothing else that the loss depends on may change. Without any, a setting is a step's number.
+        """
         flags, steps = self.flags, self.steps(len(images), epoch)
         torch.manual_seed(utils.mix_seed(flags.seed, epoch, self.rank))
-        self.optimizer.param_groups[0]["lr"] = rate
         parts = [
             part
             for step in steps
@@ -107,27 +121,53 @@ class Learner:
             min(images.spec.shape[1:]) // 2 if flags.cutout_length is None else flags.cutout_length
         )
         batches = images.batches(parts, Augmentation(not flags.no_flip, length * flags.cutout))
-        total = torch.zeros((), device=self.device)
+        if settings is None:
+            step, settings = self._step_for(loss_of, replay=False), range(len(steps))
+        elif (step := self._replayed.get(loss_of)) is None:
+            step = self._replayed[loss_of] = self._step_for(loss_of, replay=True)
+        total, scalar = torch.zeros((), device=self.device), self.backend.scalar
         self.net.train()
-        for n, (x, labels) in enumerate(progress(batches, len(parts))):
-            step, part = divmod(n, flags.accumulate)
-            with self.autocast():
-                loss = loss_of(step, x, labels) * len(x)
-            self.scaler.scale(loss / len(steps[step])).backward()
-            total += loss.detach()
-            if part == flags.accumulate - 1:
-                self._step()
+        groups = zip(*[batches] * flags.accumulate, strict=True)
+        for n, group in enumerate(progress(groups, len(steps))):
+            batch = (x for part in group for x in part)
+            total += step(scalar(rate), settings[n % len(settings)], scalar(len(steps[n])), *batch)
         return (parallel.total(total) if self.processes > 1 else total) / len(images)
 
-    def _step(self) -> None:
+    def _step_for(self, loss_of: _Loss, replay: bool) -> Callable[..., Tensor]:
+        gradients = partial(self._gradients, loss_of)
+        if not replay:
+            return partial(self._step, gradients)
+        if self.processes > 1:  # their all-reduce stays outside the recording
+            return partial(self._step, self.backend.replayed(gradients))
+        return self.backend.replayed(partial(self._step, gradients))
+
+    def _step(self, gradients: Callable[..., _Gradients], rate: Any, *inputs: Any) -> Tensor:
+        """A whole training step. It reads nothing from the device."""
+        loss, grads = gradients(*inputs)
+        for p, grad in zip(self.parameters, grads, strict=True):
+            p.grad = grad  # which a replay cannot do
         if self.processes > 1:
             parallel.sum_gradients(self.parameters)
+        vars(self.scaler).get("_per_optimizer_states", {}).clear()  # left by a failed recording
         self.scaler.unscale_(self.optimizer)
         if self.flags.grad_clip:
             nn.utils.clip_grad_norm_(self.parameters, self.flags.grad_clip)
+        self.optimizer.param_groups[0]["lr"] = rate
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        return loss
+
+    def _gradients(self, loss_of: _Loss, setting: Any, count: Any, *batch: Tensor) -> _Gradients:
+        """`batch` is the images and labels of each part. All processes have `count` images."""
+        self.optimizer.zero_grad()
+        total: Any = 0
+        for x, labels in zip(batch[::2], batch[1::2], strict=True):
+            with self.autocast():
+                loss = loss_of(setting, x, labels) * len(x)
+            self.scaler.scale(loss / count).backward()
+            total += loss.detach()
+        return total, [p.grad for p in self.parameters]
 
     def finite(self, loss: Tensor) -> float:
         """An epoch's loss as a number. Stop, before a checkpoint is replaced, if it diverged."""

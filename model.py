@@ -35,7 +35,7 @@ class _Cell(nn.Module):
             OPS[name](C, 2 if reduction and source < 2 else 1, True) for name, source in entries
         )
 
-    def forward(self, s0: Tensor, s1: Tensor, drop_prob: float) -> Tensor:
+    def forward(self, s0: Tensor, s1: Tensor, drop_prob: float | Tensor) -> Tensor:
         states = [self.preprocess0(s0), self.preprocess1(s1)]
 
         def branch(i: int) -> Tensor:
@@ -81,7 +81,7 @@ class _AuxiliaryHead(nn.Module):
 class _NetworkDARTS(nn.Module):
     """What follows the stem: the cells, two of which reduce, and the heads."""
 
-    drop_path_prob = 0.0
+    drop_path_prob: float | Tensor = 0.0
 
     def _build(
         self,

@@ -3,20 +3,17 @@
     net = Network(16, 10, 8)
     logits = net(images, alpha)    # alpha: 2x14x8, from before the softmax
 
-They compute what the usual module-by-module supernet does, with less work: the edges that leave
-a state share its ReLU and its poolings, `none` is left out, and an operation's mixing weight
-rides on its last BN. `Network` has DARTS's state dict keys.
+This is the plain definition, in which every layer runs as a module. `Network` has DARTS's state
+dict keys.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from genotypes import EDGES, EDGES_201, PRIMITIVES, PRIMITIVES_201
-from operations import OPS, Chain, ResidualBlock, Zero, concat, preprocess, stem
+from operations import OPS, ResidualBlock, Zero, concat, preprocess, stem
 
 
 class _MixedOp(nn.Module):
@@ -24,19 +21,9 @@ class _MixedOp(nn.Module):
         super().__init__()
         self._ops = nn.ModuleList(ops)
 
-
-def _scaled_chain(chain: Chain, rectified: Tensor, weight: Tensor) -> Tensor:
-    """weight * chain(x), given relu(x)."""
-    bn: Any
-    _, *layers, bn = chain.op
-    x = rectified
-    for layer in layers:
-        x = layer(x)
-    scale = weight.expand(bn.num_features).contiguous()
-    # The shift is given because cuDNN takes a scale only together with one.
-    shift = torch.zeros_like(scale)
-    statistics = bn.running_mean, bn.running_var
-    return F.batch_norm(x, *statistics, scale, shift, bn.training, bn.momentum, bn.eps)
+    def forward(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Equation 1."""
+        return sum(w * op(x) for w, op in zip(weights, self._ops, strict=True))
 
 
 class MixedNodes(nn.Module):
@@ -51,16 +38,13 @@ class MixedNodes(nn.Module):
         pool_bn: bool = False,
     ) -> None:
         super().__init__()
-        self.edges = edges
-        pools: dict[tuple[int, str], nn.Module] = {}
+        self.edges, self.reduction = edges, reduction
 
         def build(name: str, source: int) -> nn.Module:
             op = OPS[name](C, 2 if reduction and source < 2 else 1, False)
-            if not isinstance(op, nn.MaxPool2d | nn.AvgPool2d):
-                return op
-            # A pooling has no weights, so it is one module for all the edges that leave a state.
-            pool = nn.Sequential(op, nn.BatchNorm2d(C, affine=False)) if pool_bn else op
-            return pools.setdefault((source, name), pool)
+            if pool_bn and isinstance(op, nn.MaxPool2d | nn.AvgPool2d):
+                return nn.Sequential(op, nn.BatchNorm2d(C, affine=False))
+            return op
 
         self._ops = nn.ModuleList(
             _MixedOp(build(name, source) for name in names) for source, _ in edges
@@ -73,26 +57,15 @@ class MixedNodes(nn.Module):
             (row, column, source, target, op)
             for row, (source, target) in sorted(enumerate(self.edges), key=lambda edge: edge[1])
             for column, op in enumerate(edges[row]._ops)
-            if not isinstance(op, Zero)
+            if type(op) is not Zero
         ]
 
     def mix(self, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
         """The nodes that follow from the input states; weights is (edges, operations)."""
         states = dict(enumerate(inputs))
-        current = None
-        for row, column, source, target, op in self.operations():
-            if source != current:
-                current, rectified = source, states[source].relu()
-                outputs: dict[nn.Module, Tensor] = {}
-            weight = weights[row, column]
-            if isinstance(op, Chain):
-                x = _scaled_chain(op, rectified, weight)
-                states[target] = states[target].add_(x) if target in states else x
-                continue
-            if op not in outputs:
-                outputs[op] = op(states[source])
-            x = outputs[op]
-            states[target] = states[target].addcmul_(x, weight) if target in states else x * weight
+        for row, (source, target) in sorted(enumerate(self.edges), key=lambda edge: edge[1]):
+            x = self._ops[row](states[source], weights[row])
+            states[target] = states[target] + x if target in states else x
         return [states[i] for i in range(len(inputs), len(states))]
 
 
@@ -101,7 +74,6 @@ class _Cell(MixedNodes):
         self, C_prev_prev: int, C_prev: int, C: int, reduction: bool, reduction_prev: bool
     ) -> None:
         super().__init__(PRIMITIVES, EDGES, C, reduction, pool_bn=True)
-        self.reduction = reduction
         self.preprocess0 = preprocess(C_prev_prev, C, reduction_prev, affine=False)
         self.preprocess1 = preprocess(C_prev, C, False, affine=False)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 OPS: dict[str, Callable[[int, int, bool], nn.Module]] = {
     "none": lambda C, stride, affine: Zero(stride),
     "max_pool_3x3": lambda C, stride, affine: nn.MaxPool2d(3, stride, 1),
-    "avg_pool_3x3": lambda C, stride, affine: nn.AvgPool2d(3, stride, 1, count_include_pad=False),
+    "avg_pool_3x3": lambda C, stride, affine: _AvgPool(stride),
     "skip_connect": lambda C, stride, affine: (
         nn.Identity() if stride == 1 else FactorizedReduce(C, C, affine)
     ),
@@ -34,7 +34,7 @@ OPS: dict[str, Callable[[int, int, bool], nn.Module]] = {
 
 
 class Chain(nn.Module):
-    """Layers, in `op`, that begin with a ReLU and end with a BN. The supernets rely on that."""
+    """Layers, in `op`, that run one after another."""
 
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
@@ -73,6 +73,24 @@ class SepConv(Chain):
 class DilConv(Chain):
     def __init__(self, C: int, kernel_size: int, stride: int, affine: bool = True) -> None:
         super().__init__(nn.ReLU(), *_separable(C, kernel_size, stride, 2, affine))
+
+
+class _AvgPool(nn.AvgPool2d):
+    """The mean of those of a 3x3 window's pixels that lie inside the map."""
+
+    def __init__(self, stride: int) -> None:
+        super().__init__(3, stride, 1, count_include_pad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.requires_grad:
+            return super().forward(x)
+
+        # The pooling must not do the padding: before torch 2.14, its gradient is then wrong on
+        # CUDA in channels_last (pytorch#188344).
+        def mean(maps: Tensor) -> Tensor:
+            return F.avg_pool2d(F.pad(maps, [1] * 4), 3, self.stride)
+
+        return mean(x) / mean(torch.ones_like(x[:1, :1]))
 
 
 class Zero(nn.Module):
@@ -129,17 +147,12 @@ def preprocess(C_in: int, C_out: int, halve: bool, affine: bool = True) -> nn.Mo
 
 def concat(maps: list[Tensor]) -> Tensor:
     """Join maps along their channels."""
-    for x in maps:
-        # In channels_last each map's gradient is a slice with gaps, on which BN's backward pass is
-        # several times slower than on a copy.
-        if x.requires_grad and x.is_cpu and x.stride(1) == 1:
-            x.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
     return torch.cat(maps, 1)
 
 
-def drop_path(x: Tensor, drop_prob: float) -> Tensor:
+def drop_path(x: Tensor, drop_prob: float | Tensor) -> Tensor:
     """Zero each sample with probability `drop_prob`, and scale the rest to keep the mean."""
-    if drop_prob == 0:
+    if not isinstance(drop_prob, Tensor) and drop_prob == 0:
         return x
     kept = x.new_empty(len(x), 1, 1, 1).bernoulli_(1 - drop_prob)
     return x * kept.div_(1 - drop_prob)

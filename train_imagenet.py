@@ -41,6 +41,9 @@ class ImageNetFlags(TrainFlags):
     lr_scheduler: str = flag("linear", "how the rate falls to 0", choices=("cosine", "linear"))
     warmup_epochs: int | None = flag(None, "(default: 5 for a batch above 256, else 0)", low=0)
     workers: int | None = flag(None, "loaders a process (default: up to 8)", low=0, free=True)
+    draft: bool = flag(
+        True, "decode JPEGs no larger than needed, and turn hues in integers", absent=False
+    )
 
     def __post_init__(self) -> None:
         if self.dataset == "imagenet":
@@ -51,7 +54,7 @@ class ImageNetFlags(TrainFlags):
 
 
 def _load(flags: ImageNetFlags, device: torch.device) -> image_data.Data:
-    return image_stream.load(flags, device, flags.workers, flags.in_channels)
+    return image_stream.load(flags, device, flags.workers, flags.in_channels, flags.draft)
 
 
 def train(**settings: Any) -> dict[str, Any]:

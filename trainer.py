@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import backends
 import cell_files
 import checkpoints
 import learner
@@ -108,13 +109,16 @@ class Trainer:
         torch.manual_seed(utils.mix_seed(flags.seed))
         self.net = self.blueprint.build(len(data.spec.classes), data.spec.shape[0], flags.auxiliary)
         self.sizes = model.sizes(self.net, data.spec.shape)
-        self.learner = learner.Learner(self.net, flags, device, shared=True)
+        work = backends.Work(device, data.spec.shape)
+        self.backend = backends.choose(self.net, work, flags.backend)
+        self.learner = learner.Learner(self.net, flags, device, shared=True, backend=self.backend)
         self.learner.steps(len(data.splits["train"]))  # refuses a batch that cannot be shared out
         self.progress = utils.Progress("training", flags.epochs)
         self.history: list[dict[str, Any]] = []
 
-    def _loss(self, step: int, images: Tensor, labels: Tensor) -> Tensor:
-        heads = zip((1, self.flags.auxiliary_weight), self.net(images), strict=True)
+    def _loss(self, drop_path_prob: float | Tensor, images: Tensor, labels: Tensor) -> Tensor:
+        self.net.drop_path_prob = drop_path_prob if self.flags.drop_path_prob else 0.0
+        heads = zip((1, self.flags.auxiliary_weight), self.backend(images), strict=True)
         losses = [
             weight * F.cross_entropy(logits, labels, label_smoothing=self.flags.label_smooth)
             for weight, logits in heads
@@ -124,8 +128,10 @@ class Trainer:
 
     def train_epoch(self, epoch: int) -> Tensor:
         flags, images = self.flags, self.data.splits["train"]
-        self.net.drop_path_prob = flags.drop_path_prob * epoch / flags.epochs
-        return self.learner.train_epoch(images, epoch, flags.rate(epoch), self._loss, self.progress)
+        drop_path_prob = self.backend.scalar(flags.drop_path_prob * epoch / flags.epochs)
+        return self.learner.train_epoch(
+            images, epoch, flags.rate(epoch), self._loss, self.progress, [drop_path_prob]
+        )
 
     def epoch(self) -> dict[str, Any]:
         """Train for one epoch, and test."""
@@ -133,7 +139,7 @@ class Trainer:
         loss = self.train_epoch(number)
         parallel.copy_from_main(self.net.buffers())  # each process has had its own BN statistics
         line = {"epoch": number + 1, "loss": self.learner.finite(loss)}
-        line |= learner.accuracy(self.net, self.data.splits["test"], self.flags.eval_batch_size)
+        line |= learner.accuracy(self.backend, self.data.splits["test"], self.flags.eval_batch_size)
         line |= {"learning_rate": self.flags.rate(number), "seconds": time.perf_counter() - start}
         self.history.append(line)
         return line

@@ -9,6 +9,7 @@ import platform
 import shlex
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,6 +52,10 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 def command(script: str, *arguments: object) -> str:
@@ -255,9 +260,25 @@ def choose_device(gpu: int | None, name: str | None) -> torch.device:
     index = int(number or 0) + int(os.environ.get("LOCAL_RANK", "0"))
     if index >= gpus:
         raise UserError(f"there is no GPU {index}: PyTorch sees {gpus} here; use --device cpu")
-    torch.cuda.set_device(index)
-    torch.backends.cudnn.benchmark = True
+    if fault := _gpu_fault(index):
+        say(f"note: PyTorch cannot use GPU {index} ({fault}); using the CPU")
+        return torch.device("cpu")
+    # cudnn.benchmark stays off: it picks kernels by their timings, so runs would not repeat.
     return torch.device("cuda", index)
+
+
+def _gpu_fault(index: int) -> str | None:
+    """PyTorch also lists GPUs that its driver or its kernels are too old or too new for."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_device(index)
+            x = torch.ones(1, 1, 1, 1, device=f"cuda:{index}")
+            torch.conv2d(x, x).item()
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        if "out of memory" in str(error):
+            raise UserError(f"GPU {index} has no free memory: choose another with --gpu") from None
+        return _first_line(error)
+    return None
 
 
 class Progress:

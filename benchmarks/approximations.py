@@ -8,6 +8,7 @@ those answers, on a new draw of 50 of the cells and a new order of the images.
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,6 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import fitness
-import folding
 import image_data
 import utils
 from ranking import kendall_tau
@@ -28,11 +28,10 @@ def answers(scorer, genes, images):
     rows, batches = [], list(torch.arange(images).split(scorer.batch_size))
     for one in utils.Progress("scoring")(genes, len(genes)):
         alpha = torch.from_numpy(scorer.space.decode(one, 1)).float().to(scorer.device)
-        with scorer.learner.autocast():
-            folding.calibrate(scorer.net, scorer.calibration, alpha)
-            with folding.folded(scorer.net):
-                batch = scorer.valid_images.batches(batches)
-                rows.append(torch.cat([scorer.net(x, alpha).argmax(1) == y for x, y in batch]))
+        with scorer.learner.autocast(), torch.no_grad():
+            logits_of = scorer.backend.scorer(alpha, scorer.calibration)
+            batch = scorer.valid_images.batches(batches)
+            rows.append(torch.cat([logits_of(x).argmax(1) == y for x, y in batch]))
     return torch.stack(rows).cpu().numpy()
 
 
@@ -69,9 +68,12 @@ def main():
         f"tau {tau.mean():.2f} over all, {lower.mean():.2f} in the lower half"
     )
 
-    scorer.learner.dtype, images = torch.bfloat16, min(2048, right.shape[1])
+    # On a GPU that has Triton, this scores in float16.
+    rounding = fitness.SupernetFitness(replace(flags, precision="bfloat16"), data, device)
+    rounding.load_state_dict(scorer.state_dict())
+    images = min(2048, right.shape[1])
     exact, rounded = (
-        100 * x.mean(1) for x in (right[:24, :images], answers(scorer, genes[:24], images))
+        100 * x.mean(1) for x in (right[:24, :images], answers(rounding, genes[:24], images))
     )
     print(
         f"bfloat16, {len(exact)} cells on {images} images: scores move on average by "

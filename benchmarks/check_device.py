@@ -1,80 +1,69 @@
-"""Check a device against the CPU, search and train on it with a resume, then time everything.
+"""Check every fast path on a device, and time it. It downloads nothing.
 
     python benchmarks/check_device.py --device cuda
     python benchmarks/check_device.py --device cuda --only      the checks alone
 
-It downloads nothing, and exits with an error if a check fails.
+Results come as they are known, the most important first: the papers' networks against the plain
+definition, their speed, whole runs, and rarer cases. What would begin too close to the end of
+--minutes is listed as not run. The exit status is an error if a check fails.
 """
 
 import contextlib
 import io
+import subprocess
 import sys
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
+from torch import nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import baseline
-import folding
+import backends
 import genotypes
 import learner
 import model
+import operations
 import speed
 import train_final
 import train_imagenet
 import train_search
 import utils
+from backends import check
 from spaces import SPACES
 
-
-def relative_error(ours, plain):
-    return float((ours.detach().cpu().float() - plain.detach()).norm() / plain.detach().norm())
+RESERVE = 60  # seconds; a step is meant to take less on a GPU
 
 
-def network_errors(device, kind):
-    """(what, error, tolerance) of our network on the device against the plain one on the CPU."""
+def network(device, kind, width, depth, sides, **more):
+    """(what, error, limit) of the device's back end against the plain definition."""
     torch.manual_seed(0)
-    if kind == "final":
-        plain, alpha = baseline.Network(16, 10, 3, genotypes.EvNAS_A), []
-        net = model.NetworkCIFAR(16, 10, 3, True, genotypes.EvNAS_A)
+    if kind in SPACES:
+        net, more["gene_shape"] = SPACES[kind].supernet(width, 10, depth), SPACES[kind].gene_shape
     else:
-        network, depth = (baseline.Network, 3) if kind == "darts" else (baseline.Network201, 1)
-        plain, alpha = network(16, 10, depth), [torch.rand(SPACES[kind].gene_shape)]
-        net = SPACES[kind].supernet(16, 10, depth)
-    net.load_state_dict(plain.state_dict())
-    learner.to_device(net, device)
-    images, labels = torch.randn(8, 3, 32, 32), torch.arange(8)
-    x = images.to(device, memory_format=torch.channels_last)
-    alpha_there = [a.to(device) for a in alpha]
-
-    def logits_and_gradient(net, x, alpha):
-        logits = net(x, *alpha) if alpha else net(x)[0]
-        F.cross_entropy(logits, labels.to(x.device)).backward()
-        grads = [p.grad.flatten() for _, p in sorted(net.named_parameters()) if p.grad is not None]
-        return logits, torch.cat(grads)
-
-    ours, wanted = (
-        logits_and_gradient(net, x, alpha_there),
-        logits_and_gradient(plain, images, alpha),
-    )
-    yield "logits", relative_error(ours[0], wanted[0]), 1e-4
-    yield "gradients", relative_error(ours[1], wanted[1]), 1e-2
-    if alpha:
-        folding.calibrate(plain, images, *alpha)
-        for dtype, tolerance in (torch.float32, 1e-4), (torch.bfloat16, 0.1), (torch.float16, 0.02):
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                folding.calibrate(net, x, *alpha_there)
-                with folding.folded(net):
-                    logits = net(x, *alpha_there)
-            error = relative_error(logits, plain(images, *alpha))
-            yield f"folded logits in {dtype}", error, tolerance
+        net = getattr(model, kind)(width, 10, depth, True, genotypes.EvNAS_A)
+    work = backends.Work(device, (3, *sides), learner._dtype("auto", device), **more)
+    for what, error in check.errors(backends._fastest(device), net.to(device), work).items():
+        yield what, error, check.LIMITS[what]
 
 
-def interrupted_and_resumed(run, **settings):
+def pooling(device):
+    """The one known wrong kernel, against the CPU's."""
+    x, grads = torch.randn(4, 16, 9, 9, generator=torch.Generator().manual_seed(0)), []
+    ours = operations.OPS["avg_pool_3x3"](16, 1, False)
+    for pool, maps in (
+        (nn.AvgPool2d(3, 1, 1, count_include_pad=False), x.clone()),
+        (ours, x.to(device, memory_format=torch.channels_last)),
+    ):
+        grads += torch.autograd.grad(pool(maps.requires_grad_()).square().sum(), maps)
+    yield "gradients", float((grads[1].cpu() - grads[0]).norm() / grads[0].norm()), 1e-5
+
+
+def interrupted_and_resumed(run, folder, **settings):
     """The history of a run that is stopped after its first checkpoint, and then continued."""
     save = utils.RunFolder.save
 
@@ -82,58 +71,137 @@ def interrupted_and_resumed(run, **settings):
         save(folder, state)
         raise KeyboardInterrupt
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        with (
-            mock.patch.object(utils.RunFolder, "save", save_and_stop),
-            contextlib.suppress(KeyboardInterrupt),
-        ):
-            run(save=folder, **settings)
-        run(resume=folder)
-        return utils.read_history(Path(folder))
+    with (
+        mock.patch.object(utils.RunFolder, "save", save_and_stop),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        run(save=folder, **settings)
+    run(resume=folder)
+    return utils.read_history(Path(folder))
 
 
-def run_errors(device, toy):
-    """The last loss over the first must be below 1."""
+def whole_run(run, settings, fallbacks=0):
+    """The run must learn, and must repeat when a resume moves its eager and its replayed steps."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.redirect_stdout(io.StringIO()) as said,
+        mock.patch("visualize.available", bool),
+    ):
+        run(save=f"{folder}/whole", **settings)
+        notes = [line for line in said.getvalue().splitlines() if line.startswith("note:")]
+        resumed = interrupted_and_resumed(run, f"{folder}/resumed", **settings)
+        whole = utils.read_history(Path(folder, "whole"))
+        a, b = (utils.load_tensors(path) for path in Path(folder).glob("*/checkpoint.pt"))
+    for note in notes:
+        print(f"       {note}")
+    yield "unexpected or missing notes", abs(len(notes) - fallbacks), 1
+    yield "last loss over first", whole[-1]["loss"] / whole[0]["loss"], 1
+    unlike = sum(not torch.equal(x, b["state_dict"][key]) for key, x in a["state_dict"].items())
+    unlike += any(whole[-1].get(key) != resumed[-1].get(key) for key in ("population", "top1"))
+    yield "differences after a resume", unlike, 1
+
+
+class Unrecordable(nn.Module):
+    def forward(self, x):
+        return x * (x.abs().max().item() >= 0)
+
+
+def with_operation(kind, settings, fallbacks=0):
+    """A search with a user's operation in the place of NAS-Bench-201's pooling."""
+    with mock.patch.dict(operations.OPS, avg_pool_3x3=lambda C, stride, affine: kind()):
+        yield from whole_run(train_search.search, settings, fallbacks)
+
+
+def two_processes(device, settings):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        command += ["--local-addr=127.0.0.1", "--nproc_per_node=2", train_final.__file__]
+        settings = settings | {"device": device.type, "save": folder}
+        command += [f"--{name}={value}" for name, value in settings.items()]
+        said = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        history = utils.read_history(Path(folder))
+    yield "unexpected notes", said.count("note:"), 1
+    yield "last loss over first", history[-1]["loss"] / history[0]["loss"], 1
+
+
+def steps(setup, timings):
+    """(name, function) in order of importance. A check yields (what, error, limit)."""
+    device, toy = setup.device, setup.toy
+    records = backends._fastest(device) is backends.Cuda
+
+    def net(kind, width, depth, sides, **more):
+        size = (8, 1 if kind == "nb201" else 3, (16, 16)) if toy else (width, depth, sides)
+        return partial(network, device, kind, *size, **more)
+
+    def timing(section):
+        return [(section, partial(speed.report, setup, [section]))] if section in timings else []
+
+    # Neither half of the images fills its last batch, which so has a graph of its own.
     common = {"dataset": "shapes", "device": str(device), "batch_size": 16, "learning_rate": 0.02}
-    common |= {"max_images": 160 if toy else 1000, "init_channels": 4 if toy else 16}
-    search = {"pop_size": 2, "generations": 3, "train_portion": 0.8}
-    runs = {
-        "EvNAS, darts": (train_search.search, search | {"layers": 3}),
-        "NEvoNAS, nb201, racing": (
-            train_search.search,
-            search | {"algo": "nevonas", "space": "nb201", "num_cells": 1, "race": True},
-        ),
-        "train_final": (train_final.train, {"layers": 3, "epochs": 3}),
-        "train_imagenet": (
-            train_imagenet.train,
-            {"layers": 3, "epochs": 4, "image_size": 64, "workers": 0 if toy else 2},
-        ),
-    }
+    common |= {"max_images": 90 if toy else 410, "init_channels": 2 if toy else 16}
+    search = common | {"pop_size": 2, "generations": 4, "train_portion": 0.8}
+    nb201 = search | {"space": "nb201", "num_cells": 1}
+    final = common | {"layers": 3, "epochs": 4}
+
+    def searching(settings):
+        return partial(whole_run, train_search.search, settings)
+
+    def training(script, **settings):
+        return partial(whole_run, script.train, final | settings)
+
+    yield "average pooling", partial(pooling, device)
+    yield "DARTS supernet", net("darts", 16, 8, (32, 32))
+    yield from timing("darts")
+    yield "EvNAS_A", net("NetworkCIFAR", 36, 20, (32, 32))
+    yield from timing("final")
+    yield "NAS-Bench-201 supernet", net("nb201", 16, 5, (32, 32))
+    yield from timing("nb201")
+    yield "train_final", training(train_final)
+    yield "EvNAS, darts", searching(search | {"layers": 3})
+    racing = {"algo": "nevonas", "race": True, "accumulate": 2}
+    yield "NEvoNAS, --race, --accumulate", searching(nb201 | racing)
+    yield "train_imagenet", training(train_imagenet, image_size=64, workers=0 if toy else 2)
+    yield "ImageNet network", net("NetworkImageNet", 48, 14, (224, 224))
     if device.type == "cuda":  # what older GPUs use, with loss scaling
-        runs["train_final, float16"] = (
-            train_final.train,
-            runs["train_final"][1] | {"precision": "float16"},
-        )
-    for name, (run, settings) in runs.items():
-        history = interrupted_and_resumed(run, **common, **settings)
-        yield f"{name}: last loss over first", history[-1]["loss"] / history[0]["loss"], 1
+        yield "train_final, float16", training(train_final, precision="float16")
+        yield "search, float16", searching(nb201 | {"precision": "float16"})
+    yield "--bn batch", searching(nb201 | {"bn": "batch"})
+    yield "--no_amp, --bn running", searching(nb201 | {"no_amp": True, "bn": "running"})
+    yield "a user's operation", partial(with_operation, nn.Tanh, nb201)
+    yield "DARTS, 24 channels, 31x45", net("darts", 24, 3, (31, 45))
+    yield "NAS-Bench-201, 40 channels, 28x28", net("nb201", 40, 1, (28, 28))
+    if device.type == "cpu" or torch.cuda.device_count() > 1:
+        yield "torchrun", partial(two_processes, device, final)
+    for section in "generation", "loader", "scaling":
+        yield from timing(section)
+    # Last, in case a failed recording leaves the device unusable.
+    yield "a failed recording", partial(with_operation, Unrecordable, nb201, int(records))
 
 
 def main():
-    args = speed.parser(__doc__).parse_args()
-    device, failed = utils.choose_device(None, args.device), 0
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # else float32 is not exact
-        checks = [
-            (f"{kind}: {what}", error, limit)
-            for kind in ("darts", "nb201", "final")
-            for what, error, limit in network_errors(device, kind)
-        ]
-    for what, error, limit in [*checks, *run_errors(device, args.toy)]:
-        print(f"{'ok' if error < limit else 'FAILED':6} {what}: {error:.2g} (limit {limit:g})")
-        failed += not error < limit
+    parser = speed.parser(__doc__)
+    parser.set_defaults(only=["darts", "nb201", "final"])
+    parser.add_argument("--minutes", type=float, help="(default: 10 on a GPU, else no limit)")
+    args = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    start, device, failed = time.monotonic(), utils.choose_device(None, args.device), 0
+    seconds = 60 * (args.minutes or (10 if device.type == "cuda" else float("inf")))
+    setup = speed.Setup(device, args.toy, quick=True, photographs=args.photographs)
+    for name, step in steps(setup, args.only):
+        if time.monotonic() - start > seconds - RESERVE:
+            print(f"NOT RUN {name}: raise --minutes")
+            continue
+        try:
+            for what, error, limit in step() or []:
+                verdict = "ok" if error < limit else "FAILED"
+                print(f"{verdict:6} {name}: {what}: {error:.2g} (must be below {limit:g})")
+                failed += not error < limit
+        except Exception as error:  # the later steps may still tell something
+            print(f"FAILED {name}: {type(error).__name__}: {error}")
+            failed += 1
+    print(f"{utils.duration(time.monotonic() - start)} in all")
     if failed:
         sys.exit(f"{failed} checks failed")
-    speed.report(speed.Setup(device, args.toy), args.only)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@
     python benchmarks/speed.py --only darts nb201       some of the sections
 
 Each measurement has a process of its own, so that its peak memory is its own. The images are
-noise, which takes as long as any others. Figures are medians, with the range in brackets.
+noise, which takes as long as any others; the loader's are JPEGs.
+Figures are medians, with the range in brackets.
 """
 
 import argparse
@@ -40,16 +41,19 @@ from flags import DataFlags
 from search_flags import SearchFlags
 from spaces import SPACES
 
-SECTIONS = ["darts", "nb201", "final", "generation", "scaling"]
+SECTIONS = ["darts", "nb201", "final", "generation", "loader", "scaling"]
 
 
 @dataclass
 class Setup:
     device: torch.device
     toy: bool = False  # small enough for a test; the figures then mean nothing
+    quick: bool = False  # all in this process, and fewer of the baseline's batch sizes
+    photographs: str | None = None  # for the loader: a folder with train/CLASS/
 
     def __post_init__(self):
         self.images, self.repeats, self.pop_size = (32, 1, 3) if self.toy else (2048, 3, 50)
+        self.scored = 25_000 if self.device.type == "cuda" and not self.toy else self.images
         self.supernet = {"init_channels": 4, "layers": 3, "num_cells": 1} if self.toy else {}
         self.steps = 1 if self.toy else 3 if self.device.type == "cpu" else 10  # to a timing
 
@@ -101,8 +105,16 @@ def individuals(space, count):
 
 def _with_memory(measure, setup, *arguments):
     utils.choose_device(None, str(setup.device))
-    with contextlib.redirect_stdout(io.StringIO()):
+    # The baseline has cuDNN time its kernels, as the authors' programs do. evnas does not.
+    torch.backends.cudnn.benchmark = measure in (plain_scoring, plain_training)
+    if setup.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    with contextlib.redirect_stdout(io.StringIO()) as said:
         result = measure(setup, *arguments)
+    torch.backends.cudnn.benchmark = False
+    for line in said.getvalue().splitlines():
+        if line.startswith("note:"):  # such as that the fast path was not taken
+            print(line)
     if setup.device.type == "cuda":
         return result, torch.cuda.max_memory_allocated() / 1e9
     unit = 1 if sys.platform == "darwin" else 1024
@@ -111,7 +123,7 @@ def _with_memory(measure, setup, *arguments):
 
 def alone(measure, setup, *arguments):
     """(measure(setup, *arguments), peak GB), from a new process."""
-    if setup.toy:
+    if setup.toy or setup.quick:
         return _with_memory(measure, setup, *arguments)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_with_memory, measure, setup, *arguments).result()
@@ -133,17 +145,19 @@ def plain_scoring(setup, space, batch_size, images):
     return batches * batch_size / work
 
 
-def our_scoring(setup, space, precision="float32"):
+def our_scoring(setup, space, precision="auto"):
     """Whole candidates: calibration, folding and normalising the images are counted."""
-    scorer = setup.fitness(space, 64, setup.images, precision=precision)
+    scorer = setup.fitness(space, 64, setup.scored, precision=precision)
     alpha = torch.rand(SPACES[space].gene_shape, device=setup.device)
-    scorer.count_correct(alpha, 0, setup.images // 16)
-    return setup.images / setup.seconds(lambda: scorer.score(individuals(space, 1)))
+    for _ in range(scorer.backend.calls_to_replay):
+        scorer.count_correct(alpha, 0, setup.scored // (1 if alpha.is_cuda else 16))
+    return setup.scored / setup.seconds(lambda: scorer.score(individuals(space, 1)))
 
 
 def calibration_seconds(setup):
-    scorer = setup.fitness("darts", 64, 2, precision="float32")
-    return setup.seconds(lambda: scorer.score(individuals("darts", 1)), 1 + setup.repeats)[1:]
+    scorer = setup.fitness("darts", 64, 2)
+    warm = scorer.backend.calls_to_replay
+    return setup.seconds(lambda: scorer.score(individuals("darts", 1)), warm + setup.repeats)[warm:]
 
 
 def plain_training(setup, kind, batch_size):
@@ -165,7 +179,7 @@ def plain_training(setup, kind, batch_size):
     return setup.steps * batch_size / setup.seconds(steps)
 
 
-def our_training(setup, kind, batch_size, precision="float32"):
+def our_training(setup, kind, batch_size, precision="auto"):
     """The scripts' own loop, augmentation included."""
     images = setup.steps * batch_size
     if kind == "final":
@@ -186,7 +200,7 @@ def generation_seconds(setup):
         arrays = {"x_train": x, "y_train": y, "x_val": x_val, "y_val": y_val}
         np.savez(f"{folder}/noise.npz", **arrays, x_test=x[:10], y_test=y[:10])
         settings = {"generations": 1, "pop_size": setup.pop_size, "save": f"{folder}/run"}
-        settings |= setup.supernet | {"device": str(setup.device), "precision": "float32"}
+        settings |= setup.supernet | {"device": str(setup.device)}
         return setup.seconds(lambda: train_search.search(f"{folder}/noise.npz", **settings), 1)[0]
 
 
@@ -225,6 +239,27 @@ def loading_seconds(setup, count, streamed):
         )
 
 
+def loader_rates(setup, folder, ours):
+    """Training batches of 224 pixels, from two workers. Each pass starts as an epoch does."""
+    from torchvision import datasets, transforms
+
+    if ours:
+        flags = DataFlags(dataset=folder, image_size=224)
+        images = image_stream.load(flags, setup.device, 2, draft=True).splits["train"]
+        batches = list(torch.randperm(len(images)).split(32))
+        augmentation = image_data.Augmentation(True, 0)
+        work = setup.seconds(lambda: [0 for _ in images.batches(batches, augmentation)], 4)
+    else:
+        recipe = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+        recipe += [transforms.ColorJitter(0.4, 0.4, 0.4, 0.2), transforms.ToTensor()]
+        recipe += [transforms.Normalize([0.5] * 3, [0.25] * 3)]
+        images = datasets.ImageFolder(f"{folder}/train", transforms.Compose(recipe))
+        options = {"persistent_workers": True, "pin_memory": setup.device.type == "cuda"}
+        loader = torch.utils.data.DataLoader(images, 32, True, num_workers=2, **options)
+        work = setup.seconds(lambda: [x.to(setup.device).shape for x, _ in loader], 4)
+    return len(images) / work[1:]
+
+
 # The report.
 
 
@@ -245,7 +280,7 @@ def compare(name, plain, ours):
 
 def scoring(setup, space):
     sizes = [16, 32, 64, 128, 256] if setup.device.type == "cpu" else [512, 1024, 2048]
-    sizes = sizes[:1] if setup.toy else sizes
+    sizes = sizes[:1] if setup.toy else sizes[1:] if setup.quick else sizes
     tried = {size: alone(plain_scoring, setup, space, size, setup.images // 8) for size in sizes}
     for size, (rates, peak) in tried.items():
         print(f"{space} baseline at batch {size}: {spread(rates)} images/s, {peak:.2f} GB")
@@ -254,11 +289,11 @@ def scoring(setup, space):
     rates = compare(
         f"{space} scoring (baseline batch {best})", plain, alone(our_scoring, setup, space)
     )
-    lower = "bfloat16" if setup.device.type == "cpu" else "auto"
+    other = "bfloat16" if setup.device.type == "cpu" else "float32"
     # A processor that only emulates bfloat16 would take hours over it.
     usable = setup.device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if space == "darts" and usable:
-        compare(f"  with --precision {lower}", plain, alone(our_scoring, setup, space, lower))
+    if space == "darts" and usable and not setup.quick:
+        compare(f"  with --precision {other}", plain, alone(our_scoring, setup, space, other))
     return rates
 
 
@@ -271,8 +306,8 @@ def training(setup, kind, batch_size):
     plain = tried[best][0], tried[batch_size][1]
     name = f"{kind} training (batch {batch_size}, baseline {best})"
     rates = compare(name, plain, alone(our_training, setup, kind, batch_size))
-    if setup.device.type == "cuda":
-        compare("  in mixed precision", plain, alone(our_training, setup, kind, batch_size, "auto"))
+    if setup.device.type == "cuda" and not setup.quick:
+        compare("  with --no_amp", plain, alone(our_training, setup, kind, batch_size, "float32"))
     return rates
 
 
@@ -299,6 +334,33 @@ def generation(setup, score, train):
         f"a paper-size generation with --race, calculated: {spread(plain(25_000, 50) / ours)}x; "
         f"{sum(used):,} images and {len(used)} calibrations of {calibration:.2f} s"
     )
+
+
+def write_jpegs(folder, count, size):
+    """Smooth colours under some grain, which take about as many bytes a pixel as a photograph."""
+    rng = np.random.default_rng(0)
+    for n, split in enumerate(["train"] * count + ["val"] * 2):
+        if n < 2:
+            colours = Image.fromarray(rng.integers(40, 216, (30, 40, 3), dtype=np.uint8))
+            grain = rng.integers(-16, 17, (size[1], size[0], 1), dtype=np.int16)
+            Image.fromarray((colours.resize(size) + grain).astype(np.uint8)).save(
+                f"{folder}/{n}.jpeg", quality=90
+            )
+        Path(folder, split, str(n % 2)).mkdir(parents=True, exist_ok=True)
+        Path(folder, split, str(n % 2), f"{n}.jpg").hardlink_to(f"{folder}/{n % 2}.jpeg")
+
+
+def loader(setup):
+    def both(name, folder):
+        plain, ours = (alone(loader_rates, setup, folder, side) for side in (False, True))
+        compare(f"loader, {name} (baseline ImageFolder)", plain, ours)
+
+    if setup.photographs:
+        both(setup.photographs, setup.photographs)
+    for count, size in [(4, (64, 48))] if setup.toy else [(1024, (500, 375)), (128, (4000, 3000))]:
+        with tempfile.TemporaryDirectory() as folder:
+            write_jpegs(folder, count, size)
+            both("{}x{}".format(*size), folder)
 
 
 def share_of_the_machine(setup, rates):
@@ -334,7 +396,8 @@ def report(setup, sections=SECTIONS):
     print(f"torch {torch.__version__}, {setup.device}, {torch.get_num_threads()} threads")
     if "darts" in sections or "generation" in sections:
         score, train = scoring(setup, "darts"), training(setup, "darts", 64)
-        share_of_the_machine(setup, score)
+        if not setup.quick:
+            share_of_the_machine(setup, score)
     if "nb201" in sections:
         scoring(setup, "nb201")
         training(setup, "nb201", 64)
@@ -342,6 +405,8 @@ def report(setup, sections=SECTIONS):
         training(setup, "final", 96)
     if "generation" in sections:
         generation(setup, score, train)
+    if "loader" in sections:
+        loader(setup)
     if "scaling" in sections:
         scaling(setup)
 
@@ -352,6 +417,7 @@ def parser(description):
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the best here)")
     parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS, help="timings")
+    parser.add_argument("--photographs", help="time the loader on this train/CLASS/ folder too")
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to see that it runs")
     return parser
 
@@ -359,4 +425,5 @@ def parser(description):
 if __name__ == "__main__":
     with utils.one_line_errors():
         args = parser(__doc__).parse_args()
-        report(Setup(utils.choose_device(None, args.device), args.toy), args.only)
+        device = utils.choose_device(None, args.device)
+        report(Setup(device, args.toy, photographs=args.photographs), args.only)

@@ -1,8 +1,11 @@
+import os
+
 import pytest
 import torch
 
 from support import SHARED, unpack_cifar
 
+os.environ["TRITON_INTERPRET"] = "1"  # the tests run Triton's kernels on the CPU
 torch.set_num_threads(1)  # the networks here are too small to share out
 
 

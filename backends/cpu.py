@@ -1,0 +1,113 @@
+"""The CPU back end. Where the C kernels do not apply it uses torch, so it serves any device.
+
+In its training pass the edges that leave a state share its ReLU and its poolings, `none` is left
+out, and an operation's mixing weight rides on its last BN, which adds straight into the node.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from backends import folded, kernels, plan
+from backends.plain import Backend, Scorer, Work
+from backends.plan import Kind, Plan
+
+_CHAINS = ("sep", "dil", "conv")
+
+
+class Cpu(Backend):
+    layout = torch.channels_last
+
+    def __init__(self, net: nn.Module, work: Work) -> None:
+        super().__init__(net, work)
+        self.plans = plan.plans(net)
+        self.parts: dict[nn.Module, Callable[..., Any]] = {
+            cell: functools.partial(_mix, one) for cell, one in self.plans.items()
+        }
+        if work.device.type == "cpu":
+            self.parts |= {
+                op: functools.partial(_chain, op, kind)
+                for op in net.modules()
+                if (kind := plan.kind(op)) in _CHAINS
+            }
+
+    def network(self) -> nn.Module:
+        return plan.twin(self.net, self.parts)
+
+    def scorer(self, alpha: Tensor, calibration: Tensor) -> Scorer:
+        if self.work.bn == "batch":  # which cannot be folded
+            return super().scorer(alpha, calibration)
+        self._settle_bn(alpha, calibration)
+        twin = folded.fold(self.net, self.plans)
+        return lambda images: twin(images, alpha)
+
+
+def _mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
+    """Stands in for a cell's `mix`."""
+    states = dict(enumerate(inputs))
+    for source, ops in enumerate(plan.leaving):
+        x = states[source]
+        by_torch = any(op.kind == "conv" for op in ops) or not kernels.takes(x)
+        rectified = x.relu() if by_torch else None
+        pooled: dict[Kind, tuple[nn.Module, Tensor]] = {}
+        for row, column, _, target, op, kind in ops:
+            weight, node = weights[row, column], states.get(target)
+            if kind in _CHAINS:
+                states[target] = _chain(op, kind, x, rectified, weight, node)
+                continue
+            if kind in pooled:  # another edge has done the same work
+                first, y = pooled[kind]
+                for ours, theirs in zip(op.buffers(), first.buffers(), strict=True):
+                    ours.copy_(theirs)
+            elif kind in ("max_bn", "mean_bn"):
+                y = _normalise(op[0](x), op[1])
+            else:
+                y = op(x)
+            if kind in ("max", "mean", "max_bn", "mean_bn"):
+                pooled[kind] = op, y
+            states[target] = y * weight if node is None else node.addcmul_(y, weight)
+    return [states[target] for target in plan.targets]
+
+
+def _chain(
+    op: Any,
+    kind: Kind,
+    x: Tensor,
+    rectified: Tensor | None = None,
+    weight: Tensor | None = None,
+    node: Tensor | None = None,
+) -> Tensor:
+    """op(x), or node + weight * op(x), for an operation that runs from a ReLU to a BN."""
+    _, *layers, last_bn = op.op
+    if kind != "conv" and kernels.takes(x):
+        x = kernels.separable(x, *layers[:2])
+        if kind == "sep":
+            x = kernels.separable(_normalise(x, layers[2]), *layers[4:])
+    else:
+        x = x.relu() if rectified is None else rectified
+        for layer in layers:
+            x = layer(x)
+    return _normalise(x, last_bn, weight, node)
+
+
+def _normalise(x: Tensor, bn: Any, weight: Tensor | None = None, node: Any = None) -> Tensor:
+    """bn(x), or node + weight * bn(x) for a BN without a scale of its own."""
+    in_c = bn.training and kernels.takes(x)
+    if weight is None and not in_c:
+        return bn(x)
+    if bn.training:
+        bn.num_batches_tracked.add_(1)
+    if weight is not None:
+        scale = weight.expand(bn.num_features).contiguous()
+    else:
+        scale = bn.weight if bn.affine else x.new_ones(bn.num_features)
+    if in_c:
+        return kernels.normalise(x, bn, scale, bn.bias, node)
+    shift = torch.zeros_like(scale)  # cuDNN takes a scale only together with a shift
+    statistics = bn.running_mean, bn.running_var
+    x = F.batch_norm(x, *statistics, scale, shift, bn.training, bn.momentum, bn.eps)
+    return x if node is None else node.add_(x)

@@ -1,0 +1,190 @@
+"""Compiles kernels.c on first use, and calls it.
+
+Nothing depends on it. On a GPU, in another precision or without a C compiler, torch does the work.
+"""
+
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from backends import plan
+
+_Window = tuple[int, int, int]  # kernel size, stride, dilation
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    # Built anew by each process, in about a second: a cached build could meet another processor.
+    compiler, source = os.environ.get("CC", "cc"), Path(__file__).with_name("kernels.c")
+    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        built = f"{folder}/kernels.so"
+        try:
+            command = [*compiler.split(), *flags, str(source), "-o", built, "-lm"]
+            subprocess.run(command, check=True, capture_output=True)
+            return ctypes.CDLL(built)
+        except (OSError, subprocess.CalledProcessError):
+            notice = (
+                f"note: no C compiler with OpenMP (CC={compiler}); using torch's slower kernels"
+            )
+            print(notice, file=sys.stderr)
+            return None
+
+
+def _lanes(x: Tensor) -> int:
+    """The kernels' vector width, or 0 if they cannot take this map."""
+    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return 0
+    library = _library()
+    lanes = library.lanes() if library else 0
+    return lanes if x.shape[1] >= lanes else 0
+
+
+def takes(x: Tensor) -> bool:
+    """Whether the training kernels take this map."""
+    return _lanes(x) > 0
+
+
+def takes_whole(x: Tensor) -> bool:
+    """Whether the scoring kernels take this map: its channels fill whole vectors."""
+    lanes = _lanes(x)
+    return lanes > 0 and x.shape[1] % lanes == 0
+
+
+@functools.cache
+def _shape(size: torch.Size, window: _Window, threads: int) -> Any:
+    out_h, out_w = (-(-side // window[1]) for side in size[2:])
+    return (ctypes.c_long * 10)(*size, out_h, out_w, *window, threads)
+
+
+def _call(name: str, x: Tensor, *arguments: Any, window: _Window = (1, 1, 1)) -> None:
+    x = _dense(x)
+    shape = _shape(x.shape, window, torch.get_num_threads())
+    plain = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in (x, *arguments)]
+    getattr(_library(), name)(shape, *plain)
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _new_map(x: Tensor, stride: int = 1) -> Tensor:
+    size = (*x.shape[:2], *(-(-side // stride) for side in x.shape[2:]))
+    return torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+
+
+class Separable:
+    """ReLU, a depthwise convolution and a 1x1 convolution, for inference on channels_last maps.
+
+    Unless `takes_whole(x)`, the caller applies the ReLU.
+    """
+
+    def __init__(self, depthwise: nn.Conv2d, pointwise: Tensor, dtype: torch.dtype) -> None:
+        self.conv, self.weight = depthwise, depthwise.weight.detach().to(dtype)
+        self.taps = self.weight[:, 0].permute(1, 2, 0).contiguous()  # (k, k, C)
+        self.window = depthwise.kernel_size[0], depthwise.stride[0], depthwise.dilation[0]
+        self.matrix = pointwise.flatten(1).T.contiguous().to(dtype)  # (C_in, C_out)
+
+    def __call__(self, x: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
+        """The result plus `bias` as a new map, or the result added to the map `into`."""
+        conv = self.conv
+        out = _new_map(x, conv.stride[0]) if into is None else into
+        if takes_whole(x) and self.weight.dtype == x.dtype:
+            separables(x, [(self, bias, out)])
+            return out
+        x = F.conv2d(x, self.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
+        pixels = out.permute(0, 2, 3, 1).view(-1, conv.groups)
+        x = x.permute(0, 2, 3, 1).reshape(pixels.shape)
+        torch.addmm(pixels if bias is None else bias, x, self.matrix, out=pixels)
+        return out
+
+
+def separables(x: Tensor, steps: Sequence[tuple[Separable, Tensor | None, Tensor | None]]) -> None:
+    """Several convolutions of x, each with its bias and output: see `Step` in kernels.c."""
+    fields = []
+    for conv, *given in steps:
+        fields += [*conv.window[::2], conv.taps.data_ptr(), conv.matrix.data_ptr()]
+        fields += [0 if tensor is None else tensor.data_ptr() for tensor in given]
+    k, _, dilation = max((conv.window for conv, _, _ in steps), key=lambda w: w[0] // 2 * w[2])
+    table, window = (ctypes.c_ulong * len(fields))(*fields), (k, steps[0][0].window[1], dilation)
+    _call("separables", x, ctypes.c_long(len(steps)), table, window=window)
+
+
+class _SeparableFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, depthwise: Tensor, pointwise: Tensor, conv: Any) -> Tensor:
+        ctx.step, out = Separable(conv, pointwise, x.dtype), _new_map(x, conv.stride[0])
+        ctx.save_for_backward(x, pointwise)
+        separables(x, [(ctx.step, x.new_zeros(x.shape[1]), out)])
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        (x, pointwise), taps = ctx.saved_tensors, ctx.step.taps
+        given = taps, taps.flip(0, 1), pointwise.contiguous(), _dense(grad)
+        grads = _new_map(x), *(x.new_empty(len(x), *w.shape) for w in (taps, pointwise))
+        _call("separable_backward", x, *given, *grads, window=ctx.step.window)
+        return grads[0], grads[1].sum(0).permute(2, 0, 1).unsqueeze(1), grads[2].sum(0), None
+
+
+def separable(x: Tensor, depthwise: nn.Conv2d, pointwise: nn.Conv2d) -> Tensor:
+    """pointwise(depthwise(relu(x))), with gradients."""
+    return _SeparableFunction.apply(x, depthwise.weight, pointwise.weight, depthwise)
+
+
+class _NormaliseFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, into: Any, x: Tensor, scale: Tensor, shift: Any, bn: Any) -> Tensor:
+        out, moments = _new_map(x) if into is None else into, x.new_empty(2, x.shape[1])
+        running = *map(ctypes.c_double, (bn.momentum, bn.eps)), bn.running_mean, bn.running_var
+        _call("normalise", x, scale, shift, into, *running, moments, out)
+        ctx.save_for_backward(x, scale, moments)
+        if into is not None:
+            ctx.mark_dirty(into)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, scale, moments), grad = ctx.saved_tensors, _dense(grad)
+        grads = _new_map(x), torch.empty_like(scale), torch.empty_like(scale)
+        _call("normalise_backward", x, scale, moments, grad, *grads)
+        pairs = zip((grad, *grads, None), ctx.needs_input_grad, strict=True)
+        return tuple(gradient if needed else None for gradient, needed in pairs)
+
+
+def normalise(x: Tensor, bn: Any, scale: Tensor, shift: Tensor | None, into: Any = None) -> Tensor:
+    """scale * (x by the batch's statistics) + shift, with gradients; added to `into`, if given."""
+    return _NormaliseFunction.apply(None if into is None else _dense(into), x, scale, shift, bn)
+
+
+def pointwise(x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
+    """ReLU and a 1x1 convolution by a (C_in, C_out) matrix, for inference."""
+    if not takes_whole(x) or len(bias) % _lanes(x) or matrix.dtype != x.dtype:
+        return F.conv2d(x.relu(), matrix.T[:, :, None, None], bias)
+    out = x.new_empty(len(x), *x.shape[2:], len(bias))
+    _call("pointwise", x, ctypes.c_long(len(bias)), matrix, bias, out)
+    return out.permute(0, 3, 1, 2)
+
+
+def pool_slot(op: nn.Module) -> int | None:
+    """Which of the three terms of `add_pools` this operation is, if any."""
+    return {"max": 0, "mean": 1, "identity": 2}.get(plan.kind(op))
+
+
+def add_pools(x: Tensor, scales: Tensor, nodes: list[Tensor]) -> None:
+    """Add x's 3x3 maximum, its average and x to each node, times scales: (nodes, 3, channels)."""
+    stride = 1 if x.shape == nodes[0].shape else 2
+    pointers = (ctypes.c_void_p * len(nodes))(*(node.data_ptr() for node in nodes))
+    _call("pools", x, ctypes.c_long(len(nodes)), scales, pointers, window=(3, stride, 1))

@@ -1,0 +1,135 @@
+"""What the back ends know about a network: the kind of each operation, found by its exact type.
+
+Whatever is not known here is "other", and runs as the module it is.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+import operations
+from model_search import MixedNodes
+
+Kind = Literal[
+    "identity", "halving", "max", "mean", "max_bn", "mean_bn", "sep", "dil", "conv", "other"
+]
+Parts = Mapping[nn.Module, Callable[..., Any]]
+
+_KINDS: dict[type, Kind] = {
+    nn.Identity: "identity",
+    operations.FactorizedReduce: "halving",
+    operations.SepConv: "sep",
+    operations.DilConv: "dil",
+    operations.ReLUConvBN: "conv",
+}
+# (kind, kernel size) of the papers' operations but `none`, in column order, at stride 1.
+_STANDARD = {
+    "darts": [("max_bn", 0), ("mean_bn", 0), ("identity", 0)]
+    + [(name, size) for name in ("sep", "dil") for size in (3, 5)],
+    "nb201": [("identity", 0), ("conv", 1), ("conv", 3), ("mean", 0)],
+}
+
+
+def _is_usual(layer: nn.Module) -> bool:
+    """Whether a layer inside an operation is one that a back end may do in its own way."""
+    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
+        return False
+    if type(layer) is nn.BatchNorm2d:
+        return layer.track_running_stats and layer.momentum is not None
+    if type(layer) is nn.Conv2d:
+        return layer.bias is None and layer.padding_mode == "zeros" and layer.kernel_size[0] % 2 > 0
+    return type(layer) in (nn.ReLU, nn.Sequential)
+
+
+def kind(op: nn.Module) -> Kind:
+    if type(op) is nn.MaxPool2d:
+        window = op.kernel_size, op.padding, op.dilation, op.ceil_mode
+        return "max" if window == (3, 1, 1, False) else "other"
+    if type(op) in (nn.AvgPool2d, operations._AvgPool):
+        window = op.kernel_size, op.padding, op.ceil_mode, op.count_include_pad  # type: ignore[assignment]
+        return "mean" if window == (3, 1, False, False) and not op.divisor_override else "other"
+    if type(op) is nn.Sequential and [type(layer) for layer in op][1:] == [nn.BatchNorm2d]:
+        normalised: dict[Kind, Kind] = {"max": "max_bn", "mean": "mean_bn"}
+        return normalised.get(kind(op[0]), "other") if _is_usual(op[1]) else "other"
+    _, *layers = op.modules()
+    return _KINDS[type(op)] if type(op) in _KINDS and all(map(_is_usual, layers)) else "other"
+
+
+class Op(NamedTuple):
+    row: int
+    column: int
+    source: int
+    target: int
+    module: Any
+    kind: Kind
+
+
+class Plan:
+    """A supernet cell's operations but `none`, source by source."""
+
+    def __init__(self, cell: MixedNodes) -> None:
+        self.reduction = cell.reduction
+        self.targets = sorted({target for _, target in cell.edges})
+        self.ops = [Op(*place, op, _mixed_kind(op)) for *place, op in cell.operations()]  # type: ignore[call-arg]
+        self.leaving = [
+            [op for op in self.ops if op.source == source] for source in range(self.targets[-1])
+        ]
+        self.space = next((name for name in _STANDARD if self._is(name, cell)), None)
+
+    def _is(self, space: str, cell: MixedNodes) -> bool:
+        """Whether the cell has this space's edges and operations, with any number of nodes."""
+        first = 2 if space == "darts" else 1
+        edges = [(s, t) for t in range(first, self.targets[-1] + 1) for s in range(t)]
+        wanted = [
+            (column, "halving" if name == "identity" and self.stride(source) == 2 else name, size)
+            for source, _ in sorted(edges)
+            for column, (name, size) in enumerate(_STANDARD[space], 1)
+        ]
+        found = [(op.column, op.kind, _size(op)) for op in self.ops]
+        return cell.edges == edges and found == wanted
+
+    def stride(self, source: int) -> int:
+        return 2 if self.reduction and source < 2 else 1
+
+
+def _mixed_kind(op: nn.Module) -> Kind:
+    """On a mixed edge the mixing weight stands in for BN's scale, so BN may have none."""
+    scaled = any(isinstance(bn, nn.BatchNorm2d) and bn.affine for bn in op.modules())
+    return "other" if scaled else kind(op)
+
+
+def _size(op: Op) -> int:
+    return op.module.op[1].kernel_size[0] if op.kind in ("sep", "dil", "conv") else 0
+
+
+def plans(net: nn.Module) -> dict[nn.Module, Plan]:
+    return {cell: Plan(cell) for cell in net.modules() if isinstance(cell, MixedNodes)}
+
+
+def linear(mean: Tensor, variance: Tensor, eps: float, weight: Any = 1.0) -> tuple[Tensor, Tensor]:
+    """The scale and shift of weight * BN(x), for a frozen BN without its own."""
+    scale = weight * (variance + eps).rsqrt()
+    return scale, -mean * scale
+
+
+def twin(module: nn.Module, parts: Parts) -> Any:
+    """A shallow copy, with the same parameters, in which `parts` do some modules' work.
+
+    A part stands in for a supernet cell's `mix`, or for any other module's `forward`. The rest of
+    the pass is the definition's own code, and the original is left as it is.
+    """
+    if module not in parts and not module._modules:
+        return module
+    other: Any = copy.copy(module)
+    if module in parts and not isinstance(module, MixedNodes):
+        other.forward = parts[module]
+        return other
+    if module in parts:
+        other.mix = parts[module]
+    other._modules = {
+        name: child if child is None or (module in parts and name == "_ops") else twin(child, parts)
+        for name, child in module._modules.items()
+    }
+    return other

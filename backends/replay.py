@@ -1,0 +1,69 @@
+"""Run a function of tensors as a CUDA graph: one launch instead of thousands."""
+
+import contextlib
+import gc
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+EAGER_CALLS = 2
+_MOST_GRAPHS = 2  # each keeps its own memory: a whole batch's and the short last one's
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    slots: list[Tensor]
+    output: Any
+
+
+class Replayed:
+    """Calls `work` eagerly the first times it meets a shape, then records it, then replays it.
+
+    The eager calls are real ones, so a training step needs no state restored after warming up.
+    A replay runs no Python: whatever changes between calls must be a tensor argument, or a tensor
+    changed in place. The next call overwrites what a replay returns.
+
+    If recording fails, `failed` is told why. Unless it raises, the calls go on eagerly.
+    """
+
+    def __init__(self, work: Callable[..., Any], failed: Callable[[Exception], None]) -> None:
+        self.work, self.failed, self.stream = work, failed, torch.cuda.Stream()
+        self.calls: Counter[object] = Counter()
+        self.recordings: dict[object, _Recording] = {}
+        self.room = _MOST_GRAPHS
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        key = tuple(x.shape for x in inputs)
+        self.calls[key] += 1
+        if self.calls[key] == EAGER_CALLS + 1 and len(self.recordings) < self.room:
+            try:
+                self.recordings[key] = self._record(self.work, *inputs)
+            except Exception as error:
+                self.room = 0
+                # A failed recording can leave torch's generator recording; a whole one ends that.
+                with contextlib.suppress(Exception):
+                    self._record(torch.clone, inputs[0])
+                self.failed(error)
+        if key not in self.recordings:
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                output = self.work(*inputs)
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return output
+        graph, slots, output = self.recordings[key]
+        for slot, x in zip(slots, inputs, strict=True):
+            slot.copy_(x)
+        graph.replay()
+        return output
+
+    def _record(self, work: Callable[..., Any], *inputs: Tensor) -> _Recording:
+        gc.collect()  # an old graph must not be freed in the middle of a recording
+        graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),  # which a failure would not restore
+            torch.cuda.graph(graph, stream=self.stream),
+        ):
+            return _Recording(graph, slots, work(*slots))

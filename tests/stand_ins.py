@@ -1,0 +1,95 @@
+"""The CUDA back end without a GPU: a stand-in for CUDA's recorder, and Triton's interpreter."""
+
+import contextlib
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import backends
+
+aten = torch.ops.aten
+
+
+def tensors(tree):
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+class Graph(TorchDispatchMode):
+    """Like a CUDA graph, it holds operations and their memory, and no Python value can change.
+
+    Recording leaves no trace on tensors that existed before, and allows no transfer to or from
+    the host. A replay writes into the very tensors that the recording made.
+    """
+
+    replays = 0
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.before, self.made = [], {}, set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in (aten._local_scalar_dense.default, aten.lift_fresh.default, aten.equal.default):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        for x in tensors((args, kwargs)):
+            memory = x.untyped_storage()
+            if memory.data_ptr() not in self.made and memory.data_ptr() not in self.before:
+                self.before[memory.data_ptr()] = memory, memory.clone()
+        frozen = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs or {}))
+        result = op(*args, **kwargs or {})
+        if not (op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler"):
+            self.calls.append((op, *frozen, [x.detach() for x in tensors(result)]))
+            self.made |= {x.untyped_storage().data_ptr() for x in tensors(result)}
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        Graph.replays += 1
+        with torch.autocast("cpu", enabled=False):
+            for op, args, kwargs, outputs in self.calls:
+                for kept, new in zip(outputs, tensors(op(*args, **kwargs)), strict=True):
+                    if kept.data_ptr() != new.data_ptr():
+                        kept.copy_(new)
+
+
+@contextlib.contextmanager
+def recording(graph, stream):
+    try:
+        with torch.random.fork_rng(devices=[]), graph:
+            yield
+    finally:
+        for memory, content in graph.before.values():
+            memory.copy_(content)
+
+
+class Stream:
+    def wait_stream(self, other):
+        pass
+
+
+def pretend_cuda(patch, capability=(9, 0)):
+    """From now on the CUDA back end is chosen, and runs on the CPU."""
+    patch.setattr(backends, "_fastest", lambda device: backends.Cuda)
+    patch.setattr(backends.kernels, "_library", lambda: None)
+    patch.setattr(Graph, "replays", 0)
+    for name, stand_in in {
+        "CUDAGraph": Graph,
+        "graph": recording,
+        "Stream": Stream,
+        "current_stream": Stream,
+        "stream": contextlib.nullcontext,
+        "get_device_capability": lambda device: capability,
+    }.items():
+        patch.setattr(torch.cuda, name, stand_in)
+
+
+class Dispatched(TorchDispatchMode):
+    """Collects each operation with its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, args))
+        return op(*args, **kwargs or {})

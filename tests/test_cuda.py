@@ -1,0 +1,309 @@
+"""The CUDA back end, as far as a CPU can run it: see stand_ins.py."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import backends
+import fitness
+import genotypes
+import image_data
+import learner
+import model_search
+import operations
+import train_final
+import train_imagenet
+import utils
+from backends import Backend, Cuda, Work, merged, plan, replay
+from backends.plain import calibrate
+from check_device import interrupted_and_resumed
+from search_flags import SearchFlags
+from spaces import DARTS, NB201
+from stand_ins import Graph, pretend_cuda
+from support import CELL_201, ENVIRONMENT, SEARCH, TRAIN, populations, weights
+from train_search import search
+
+CPU = torch.device("cpu")
+spaces = pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
+SIZES = [(8, (31, 45)), (16, (16, 16)), (24, (28, 28))]
+
+
+@pytest.fixture(autouse=True)
+def _cuda(monkeypatch):
+    pretend_cuda(monkeypatch)
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    pytest.importorskip("triton")
+    from backends import fused
+
+    monkeypatch.setattr(fused, "_TILE", 2**14)  # the interpreter's time goes by the program
+    return fused
+
+
+def supernet(space, width):
+    torch.manual_seed(0)
+    return space.supernet(width, 10, 3 if space is DARTS else 1)
+
+
+def error(ours, plain):
+    return float((ours.detach().float() - plain.detach()).norm() / plain.detach().norm())
+
+
+def assert_merged_is_plain(net, images, alpha):
+    results, before = [], {key: x.clone() for key, x in net.state_dict().items()}
+    for kind in Backend, Cuda:
+        net.load_state_dict(before)
+        backend = kind(net, Work(CPU, (), bn="running")).train()
+        logits = backend(images, alpha)
+        loss = F.cross_entropy(logits, torch.arange(len(images)))
+        running = [x.clone() for x in net.buffers() if x.is_floating_point()]
+        results.append((logits, torch.autograd.grad(loss, list(net.parameters())), running))
+    assert backend.standard
+    (logits, grads, running), (our_logits, our_grads, our_running) = results
+    torch.testing.assert_close(our_logits, logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(our_running, running, atol=1e-5, rtol=1e-4)
+    for ours, plain in zip(our_grads, grads, strict=True):
+        assert (ours - plain).norm() <= 0.02 * plain.norm() + 1e-6
+
+
+def assert_fused_is_plain(fused, net, images, alpha, count=2):
+    images = images.contiguous(memory_format=torch.channels_last)
+    with torch.no_grad():
+        calibrate(net, images, alpha)
+        plain = net(images[:count], alpha)
+        ours = fused.score(net, fused.fold(net, plan.plans(net), alpha), images[:count])
+    assert error(ours, plain) < 1e-2
+
+
+@spaces
+@pytest.mark.parametrize(("width", "sides"), SIZES)
+def test_the_merged_pass_is_the_plain_one(space, width, sides):
+    net = supernet(space, width)
+    assert_merged_is_plain(net, torch.randn(3, 3, *sides), 3 * torch.rand(space.gene_shape))
+
+
+@spaces
+@pytest.mark.parametrize(("width", "sides"), SIZES)
+def test_the_triton_scorer_is_the_plain_one(fused, space, width, sides, monkeypatch):
+    if width == 24:  # as for much wider networks, whose matrices are taken in parts
+        monkeypatch.setattr(fused, "_MATRIX", 64 * 128)
+    net = supernet(space, width)
+    assert_fused_is_plain(fused, net, torch.randn(6, 3, *sides), 3 * torch.rand(space.gene_shape))
+
+
+@pytest.fixture
+def trained(shared):
+    """A fully trained supernet, and photographs."""
+    net = model_search.Network201(16, 10, 5)
+    net.load_state_dict(utils.load_tensors(shared / "data/nb201_supernet_cifar10.pt"))
+    flags = SearchFlags.resolve({"dataset": shared / "data/imagenette_mini", "max_images": 20})
+    images = image_data.load(flags, CPU, "nb201", 0.8).splits["train"]
+    return net, next(images.batches([torch.arange(8)]))[0]
+
+
+def test_both_on_a_trained_supernet(fused, trained):
+    alpha = torch.from_numpy(NB201.encode(genotypes.parse(CELL_201))).float()
+    assert_merged_is_plain(*trained, alpha)
+    assert_fused_is_plain(fused, *trained, alpha)
+
+
+@pytest.mark.parametrize(("architecture", "size"), [(80, [8, 8, 6]), (90, [16, 32, 32])])
+def test_every_kernel_compiles(fused, architecture, size, tmp_path):
+    environment = ENVIRONMENT | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).with_name("compile_kernels.py")
+    command = [sys.executable, script, *map(str, [architecture, *size])]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert {line.split()[0] for line in done.stdout.splitlines()} == {"halves", "node", "node_201"}
+
+
+def scorer(**settings):
+    flags = SearchFlags.resolve(SEARCH | {"layers": 3} | settings)
+    data = image_data.load(flags, CPU, flags.space, flags.train_portion)
+    return fitness.SupernetFitness(flags, data, CPU)
+
+
+# The last batch is short. From the third epoch it is replayed too.
+RUNS = {
+    "nb201": (search, SEARCH | {"max_images": 90, "generations": 3, "mutate_rate": 1}),
+    "darts": (search, SEARCH | {"max_images": 70, "space": "darts", "layers": 3, "pop_size": 2}),
+    "racing": (search, SEARCH | {"max_images": 90, "race": True, "bn": "running", "accumulate": 2}),
+    "batch": (search, SEARCH | {"max_images": 90, "bn": "batch", "eval_batch_size": 9}),
+    "final": (train_final.train, TRAIN | {"max_images": 45, "epochs": 4, "drop_path_prob": 0.5}),
+    "float16": (
+        train_final.train,
+        TRAIN | {"max_images": 45, "epochs": 3, "arch": CELL_201, "precision": "float16"},
+    ),
+    "imagenet": (
+        train_imagenet.train,
+        TRAIN | {"max_images": 45, "epochs": 2, "image_size": 32, "workers": 0, "accumulate": 2},
+    ),
+}
+
+
+def eagerly(run, settings, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Cuda, "replayed", Backend.replayed)
+        return run(**settings, save="eager")["folder"]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_replayed_and_resumed_run_is_the_eager_one(name, monkeypatch, capsys):
+    run, settings = RUNS[name]
+    monkeypatch.setattr(fitness, "_RACE_LEAST", 10)
+    monkeypatch.setattr(backends.check, "fault", lambda *_: None)  # it has its own tests
+    eager = eagerly(run, settings, monkeypatch)
+    assert Graph.replays == 0
+    history = interrupted_and_resumed(run, "replayed", **settings)
+    assert Graph.replays > 0 and "note: can" not in capsys.readouterr().out
+    torch.testing.assert_close(weights("replayed"), weights(eager), atol=0, rtol=0)
+    for key in "loss", "population", "top1":
+        assert [line.get(key) for line in history] == [
+            line.get(key) for line in utils.read_history(Path(eager))
+        ]
+
+
+def test_the_stand_in_catches_a_rate_passed_as_a_float(monkeypatch):
+    def step_for(self, loss_of, replay):
+        rate, gradients = [], partial(self._gradients, loss_of)
+        step = self.backend.replayed(lambda *inputs: self._step(gradients, rate[-1], *inputs))
+        return lambda now, *inputs: rate.append(float(now)) or step(*inputs)
+
+    run, settings = train_final.train, TRAIN | {"arch": CELL_201, "epochs": 2}
+    monkeypatch.setattr(learner.Learner, "_step_for", step_for)
+    eager, replayed = eagerly(run, settings, monkeypatch), run(**settings)["folder"]
+    first, second = (utils.read_history(Path(folder)) for folder in (eager, replayed))
+    assert first[0]["loss"] == second[0]["loss"]  # the rate has not changed yet
+    assert error(*(weights(folder)["classifier.weight"] for folder in (replayed, eager))) > 1e-3
+
+
+def test_the_all_reduce_stays_outside_the_recording(monkeypatch):
+    def total(x):  # as if the other process had the same images
+        reduced.append(x.sum().item())  # which no recording allows
+        return x.mul_(2)
+
+    for name, stand_in in ("world_size", lambda: 2), ("total", total), ("copy_from_main", list):
+        monkeypatch.setattr(f"parallel.{name}", stand_in)
+    for name in "process_group", "main_first":
+        monkeypatch.setattr(f"parallel.{name}", contextlib.nullcontext)
+    # Steps of 10 and of 9 images both give the first process 5, but divide the loss differently.
+    settings, reduced = TRAIN | {"arch": CELL_201, "max_images": 39, "epochs": 2}, []
+    eager, calls = eagerly(train_final.train, settings, monkeypatch), len(reduced)
+    replayed = train_final.train(**settings)["folder"]
+    assert Graph.replays >= 6 and reduced[:calls] == reduced[calls:]
+    torch.testing.assert_close(weights(replayed), weights(eager), atol=0, rtol=0)
+
+
+def add_operation(monkeypatch, build):
+    monkeypatch.setitem(operations.OPS, "avg_pool_3x3", build)
+
+
+@pytest.mark.parametrize("case", ["Triton", "own operation", "no Triton", "sm_75", "--bn batch"])
+def test_what_triton_cannot_take_is_scored_by_torch(case, fused, monkeypatch, capsys):
+    if case == "own operation":
+        add_operation(monkeypatch, lambda C, stride, affine: torch.nn.Tanh())
+    if case == "no Triton":
+        monkeypatch.setitem(sys.modules, "triton", None)
+    if case == "sm_75":
+        pretend_cuda(monkeypatch, (7, 5))
+    settings = {"bn": "batch" if case == "--bn batch" else "frozen", "eval_batch_size": 7}
+    ours, plain = scorer(precision="float16", **settings), scorer(backend="plain", **settings)
+    assert type(ours.backend) is Cuda and ours.backend.fuses == (case == "Triton")
+    Graph.replays, images = 0, plain.calibration
+    for alpha in 3 * torch.rand(4, 6, 5):
+        with torch.no_grad(), ours.learner.autocast():
+            logits = ours.backend.scorer(alpha, images)(images[:4])
+    assert Graph.replays >= 2 and "note:" not in capsys.readouterr().out
+    assert error(logits, plain.backend.scorer(alpha, images)(images[:4])) < 0.02
+
+
+def test_a_candidate_that_overflows_is_scored_in_float32(fused):
+    ours, plain = scorer(precision="float16", max_images=200), scorer(max_images=200)
+    for run in ours, plain:
+        run.net.stem[1].weight.data.fill_(1e6)
+    alpha = torch.rand(6, 5)
+    assert not ours._count(ours.backend, alpha, 0, 8)[1]
+    assert ours.count_correct(alpha, 0, 100) == plain.count_correct(alpha, 0, 100) > 0
+
+
+@pytest.mark.parametrize("fault", ["gradient", "compile", "recording", "own operation"])
+def test_after_a_fault_the_run_says_so_and_is_the_plain_one(fault, fused, monkeypatch, capsys):
+    class Reads(torch.nn.Module):
+        def forward(self, x):
+            return x / x.abs().max().item()
+
+    def fail(*arguments, **options):
+        raise RuntimeError("it failed\nat length")
+
+    def average(x, stride, right=merged._average):
+        return right(x, stride).detach() + (x - x.detach())
+
+    settings, cause = SEARCH | {"precision": "float16"}, "it failed"
+    if fault == "gradient":
+        monkeypatch.setattr(merged, "_average", average)
+        cause = "its gradients are off by"
+    elif fault == "compile":
+        monkeypatch.setattr(fused.fused_kernels.node_201, "run", fail)
+    elif fault == "recording":
+        monkeypatch.setattr(torch.cuda, "graph", fail)
+    else:
+        add_operation(monkeypatch, lambda C, stride, affine: Reads())
+        cause = "stream is capturing"
+    search(**settings, save="checked")
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("note"))
+    assert cause in line and line.endswith("using --backend plain")
+    search(**settings, backend="plain", save="plain")
+    assert populations("checked") == populations("plain")
+    torch.testing.assert_close(weights("checked"), weights("plain"), atol=0, rtol=0)
+
+
+def test_a_recording_that_fails_after_the_check_goes_on_eagerly(monkeypatch, capsys):
+    def clip(*arguments, right=torch.nn.utils.clip_grad_norm_):
+        right(*arguments).item()
+
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", clip)
+    for precision in "float32", "float16":
+        settings = TRAIN | {"arch": CELL_201, "grad_clip": 5, "precision": precision}
+        folder = train_final.train(**settings)["folder"]
+        assert capsys.readouterr().out.count("note: cannot record a CUDA graph") == 1
+        eager = eagerly(train_final.train, settings, monkeypatch)
+        torch.testing.assert_close(weights(folder), weights(eager), atol=0, rtol=0)
+        os.rename(eager, precision)
+
+
+def test_each_shape_has_a_graph_until_there_is_no_room():
+    double = replay.Replayed(lambda x: 2 * x, None)
+    for size in np.random.default_rng(0).integers(1, 5, 60):
+        x = torch.randn(size)
+        assert torch.equal(double(x), 2 * x)
+    assert len(double.recordings) == 2 and Graph.replays > 10
+
+
+@pytest.mark.parametrize(
+    "cause", ["no kernel image is available\nfor the device", "driver is too old", "out of memory"]
+)
+def test_a_gpu_that_is_listed_but_unusable(cause, monkeypatch, capsys):
+    def set_device(index):
+        raise RuntimeError(cause)
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "set_device", set_device)
+    for gpu in None, 0:
+        if cause == "out of memory":
+            with pytest.raises(utils.UserError, match="no free memory"):
+                utils.choose_device(gpu, None)
+        else:
+            assert utils.choose_device(gpu, None) == CPU
+            (line,) = capsys.readouterr().out.splitlines()
+            assert cause[:17] in line and "using the CPU" in line
+    assert not torch.backends.cudnn.benchmark
