@@ -11,7 +11,7 @@ demo: $(RUNTIME)
 	$(PYTHON) train_search.py --preset demo
 
 test: $(DEV)
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest -n 2 --dist worksteal
 
 lint: $(DEV)
 	$(PYTHON) -m ruff check .

@@ -120,7 +120,7 @@ class SupernetFitness:
 
     def train(self, genes: np.ndarray, generation: int) -> float | None:
         loss = self.train_epoch(genes, generation)
-        parallel.copy_from_main(self.net.state_dict().values())  # unlike GPUs round differently
+        parallel.copy_from_main(self.net.state_dict().values())  # GPUs of two kinds would drift
         return self.learner.finite(loss)
 
     def count_correct(self, alpha: Tensor, start: int, stop: int) -> Tensor:

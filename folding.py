@@ -7,6 +7,7 @@ with folded(net):
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,8 @@ __all__ = ["calibrate", "folded"]
 @contextmanager
 def folded(net: nn.Module) -> Iterator[None]:
     """Within this, the supernet runs in eval mode, with BN and alpha folded into its weights."""
-    plans, last = plan.plans(net.eval()), {}
+    plans = plan.plans(net.eval())
+    last: dict[str, Any] = {}
 
     def forward(images: Tensor, alpha: Tensor) -> Tensor:
         if not last or not torch.equal(alpha, last["alpha"]):

@@ -18,6 +18,7 @@ import image_files
 import named_sets
 import parallel
 import utils
+from backends import threads
 from flags import DataFlags
 from image_data import Augmentation, Data, Spec
 from image_files import Source
@@ -52,6 +53,8 @@ class _Reader(Dataset[tuple[Tensor, int]]):
             return v2.RandomResizedCrop.get_params(like, (0.08, 1), (3 / 4, 4 / 3))
 
         def share(height: int, width: int) -> float:
+            if min(height, width) < 2 * min(sides):
+                return 1  # no crop could do with half
             return max(a / b for a, b in zip(sides, box(height, width)[2:], strict=True))
 
         ops, (channels, *sides) = v2.functional, self.spec.shape
@@ -59,31 +62,44 @@ class _Reader(Dataset[tuple[Tensor, int]]):
         image = ops.resized_crop(image, *box(*image.shape[1:]), sides)
         image = image_files.with_channels(image, channels)
         image = image.flip(2) if torch.rand(1) < 0.5 * flip else image
-        if len(image) in (1, 3) and not image.is_floating_point():  # jitter is for photographs
-            hue = _turn_hue if self.spec.draft else ops.adjust_hue
-            changes = ops.adjust_brightness, ops.adjust_contrast, ops.adjust_saturation, hue
-            order, *amounts = v2.ColorJitter.get_params(*_JITTER)
-            for change in order.tolist():
-                image = changes[change](image, amounts[change])
+        if len(image) not in (1, 3) or image.is_floating_point():  # jitter is for photographs
+            return image
+        order, *amounts = v2.ColorJitter.get_params(*_JITTER)
+        if self.spec.draft and len(image) == 3:
+            return _quick_jitter(image, order.tolist(), amounts)
+        changes = ops.adjust_brightness, ops.adjust_contrast, ops.adjust_saturation, ops.adjust_hue
+        for change in order.tolist():
+            image = changes[change](image, amounts[change])
         return image
 
 
-def _turn_hue(image: Tensor, turns: float) -> Tensor:
-    """torchvision's adjust_hue to within a level, but in integers and several times as fast."""
-    if len(image) == 1:
-        return image
-    red, green, blue = rgb = np.ascontiguousarray(image.numpy(), np.int16)
+def _quick_jitter(image: Tensor, order: list[int], amounts: list[float]) -> Tensor:
+    """torchvision's four changes of colour, to within rounding, in a quarter of the time."""
+    x = image.to(torch.float32, memory_format=torch.contiguous_format)
+    for change in order:
+        if change == 0:
+            x.mul_(amounts[0])
+        elif change == 3:
+            x.copy_(torch.from_numpy(_turn_hue(x.numpy().astype(np.int16), amounts[3])))
+        else:  # contrast moves away from the mean grey, and saturation from each pixel's own
+            grey = (0.299 * x[0]).add_(x[1], alpha=0.587).add_(x[2], alpha=0.114)
+            x.lerp_(grey.mean() if change == 1 else grey, 1 - amounts[change])
+        x.clamp_(0, 255)
+    return x.to(torch.uint8)
+
+
+def _turn_hue(rgb: np.ndarray, turns: float) -> np.ndarray:
+    red, green, blue = rgb
     top = rgb.max(0)
     span = top - rgb.min(0)
     # The hue is a place on a circle of 6 spans, with red at 0, green at 2 and blue at 4.
     place = np.where(top == green, blue - red + 2 * span, red - green + 4 * span)
     place = np.where(top == red, green - blue, place)
     place += np.rint(span * np.float32(6 * turns)).astype(np.int16)
-    away = abs(place - span * np.int16([0, 2, 4])[:, None, None])
+    away = abs(np.stack([place, place - 2 * span, place - 4 * span]))
     away = np.minimum(away, abs(6 * span - away))
     # A channel is at the top within 1 span of its own place, and at the bottom beyond 2.
-    fall = np.minimum(np.maximum(away, span) - span, span)
-    return torch.from_numpy((top - fall).astype(np.uint8))
+    return top - np.minimum(np.maximum(away, span) - span, span)
 
 
 def _collate(pairs: list[tuple[Tensor, int]]) -> Any:
@@ -111,6 +127,8 @@ class Stream:
         self.source, self.spec, self.device = source, spec, device
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         self.workers = min(8, cores) if workers is None else workers
+        if self.workers and device.type == "cpu":  # or our threads would spin on their cores
+            threads.sleep_when_waiting()
         self._idle: list[Any] = []  # loaders: a second one starts only if two passes overlap
 
     def __len__(self) -> int:
@@ -154,11 +172,7 @@ def imagenet_folder(data: Path) -> str:
 
 
 def load(
-    flags: DataFlags,
-    device: torch.device,
-    workers: int | None,
-    channels: int | None = None,
-    draft: bool = False,
+    flags: DataFlags, device: torch.device, workers: int | None, channels: int | None = None
 ) -> Data:
     """Open a data set for streaming. Every file's header is checked; the rest, when it is read."""
     found = image_data.open_splits(flags, device)
@@ -177,7 +191,7 @@ def load(
     side = flags.image_size or 224
     shape = (channels or (3 if paths else len(examples[0])), side, side)
     mean, std = named_sets.NORMALISATION["darts", "imagenet"]
-    spec = Spec(found.classes, shape, mean, std, ZOOM, draft)
+    spec = Spec(found.classes, shape, mean, std, ZOOM, getattr(flags, "draft", False))
     if shape[0] != 3 or any(x.is_floating_point() for x in examples):
         pixels = torch.stack([image_files.as_float(spec.prepare(x)) for x in examples])
         spec.mean, spec.std = image_data.measure(pixels)

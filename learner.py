@@ -121,10 +121,8 @@ class Learner:
             min(images.spec.shape[1:]) // 2 if flags.cutout_length is None else flags.cutout_length
         )
         batches = images.batches(parts, Augmentation(not flags.no_flip, length * flags.cutout))
-        if settings is None:
-            step, settings = self._step_for(loss_of, replay=False), range(len(steps))
-        elif (step := self._replayed.get(loss_of)) is None:
-            step = self._replayed[loss_of] = self._step_for(loss_of, replay=True)
+        step = self._step_for(loss_of, replay=settings is not None)
+        settings = settings or range(len(steps))
         total, scalar = torch.zeros((), device=self.device), self.backend.scalar
         self.net.train()
         groups = zip(*[batches] * flags.accumulate, strict=True)
@@ -137,9 +135,13 @@ class Learner:
         gradients = partial(self._gradients, loss_of)
         if not replay:
             return partial(self._step, gradients)
-        if self.processes > 1:  # their all-reduce stays outside the recording
-            return partial(self._step, self.backend.replayed(gradients))
-        return self.backend.replayed(partial(self._step, gradients))
+        if loss_of not in self._replayed:
+            self._replayed[loss_of] = (
+                self.backend.replayed(partial(self._step, gradients))
+                if self.processes == 1  # or else the all-reduce must stay outside the recording
+                else partial(self._step, self.backend.replayed(gradients))
+            )
+        return self._replayed[loss_of]
 
     def _step(self, gradients: Callable[..., _Gradients], rate: Any, *inputs: Any) -> Tensor:
         """A whole training step. It reads nothing from the device."""

@@ -8,7 +8,7 @@ dict keys.
 """
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -23,7 +23,7 @@ class _MixedOp(nn.Module):
 
     def forward(self, x: Tensor, weights: Tensor) -> Tensor:
         """Equation 1."""
-        return sum(w * op(x) for w, op in zip(weights, self._ops, strict=True))
+        return cast(Tensor, sum(w * op(x) for w, op in zip(weights, self._ops, strict=True)))
 
 
 class MixedNodes(nn.Module):

@@ -84,13 +84,11 @@ class _AvgPool(nn.AvgPool2d):
     def forward(self, x: Tensor) -> Tensor:
         if not x.requires_grad:
             return super().forward(x)
-
-        # The pooling must not do the padding: before torch 2.14, its gradient is then wrong on
-        # CUDA in channels_last (pytorch#188344).
-        def mean(maps: Tensor) -> Tensor:
-            return F.avg_pool2d(F.pad(maps, [1] * 4), 3, self.stride)
-
-        return mean(x) / mean(torch.ones_like(x[:1, :1]))
+        # As a convolution: before torch 2.14, a padded pooling's gradient is wrong on CUDA in
+        # channels_last (pytorch#188344).
+        ones = x.new_ones(int(x.shape[1]), 1, 3, 3)
+        inside = F.conv2d(torch.ones_like(x[:1, :1]), ones[:1], None, self.stride, 1)
+        return F.conv2d(x, ones, None, self.stride, 1, 1, int(x.shape[1])) / inside
 
 
 class Zero(nn.Module):

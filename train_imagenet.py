@@ -42,7 +42,7 @@ class ImageNetFlags(TrainFlags):
     warmup_epochs: int | None = flag(None, "(default: 5 for a batch above 256, else 0)", low=0)
     workers: int | None = flag(None, "loaders a process (default: up to 8)", low=0, free=True)
     draft: bool = flag(
-        True, "decode JPEGs no larger than needed, and turn hues in integers", absent=False
+        True, "decode JPEGs no larger than needed, and jitter colours quickly", absent=False
     )
 
     def __post_init__(self) -> None:
@@ -54,7 +54,7 @@ class ImageNetFlags(TrainFlags):
 
 
 def _load(flags: ImageNetFlags, device: torch.device) -> image_data.Data:
-    return image_stream.load(flags, device, flags.workers, flags.in_channels, flags.draft)
+    return image_stream.load(flags, device, flags.workers, flags.in_channels)
 
 
 def train(**settings: Any) -> dict[str, Any]:

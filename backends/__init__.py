@@ -5,7 +5,7 @@ from torch import nn
 
 import parallel
 import utils
-from backends import check
+from backends import check, threads
 from backends.cpu import Cpu
 from backends.cuda import Cuda
 from backends.plain import Backend, Work
@@ -19,6 +19,8 @@ def _fastest(device: torch.device) -> type[Backend]:
 
 def choose(net: nn.Module, work: Work, asked: str = "auto") -> Backend:
     """The fastest back end that gives the plain definition's results on this device."""
+    if work.device.type == "cpu":
+        threads.sleep_when_waiting()
     if asked == "plain":
         return Backend(net, work)
     kind = _fastest(work.device)

@@ -58,15 +58,8 @@ def _on_trial(net: nn.Module, work: Work) -> Iterator[None]:
 
 
 def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
-    """From the last of some batches of noise, so that a replay meets new inputs."""
-    work, noise = backend.work, torch.Generator().manual_seed(0)
-    # BN needs some values even in the last maps, but plain modules take much memory.
-    count = 4 if work.gene_shape else min(16, max(4, 2**14 // math.prod(work.image_shape[1:])))
-    shapes = [(count, *work.image_shape), work.gene_shape][: 2 if work.gene_shape else 1]
-    batches = [
-        [torch.randn(shape, generator=noise).to(work.device) for shape in shapes]
-        for _ in range(calls)
-    ]
+    """From the last of some batches, so that a replay meets other inputs than it recorded."""
+    work, batches = backend.work, [_noise(backend.work, seed) for seed in range(calls)]
     parameters = [p for p in backend.parameters() if p.requires_grad]
 
     def logits(*batch: Tensor) -> Tensor:
@@ -81,17 +74,28 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
     backend.train(work.trains)
     if work.trains:
         step = backend.replayed(with_gradients)
-        for images, *alpha in batches:
-            results = step(_smaller(images) if alpha else images, *alpha)
+        for images, *rest in batches:
+            results = step(_smaller(images) if work.gene_shape else images, *rest)
         yield from zip(("logits", "gradients"), results, strict=True)
-    with torch.no_grad():
-        if not work.trains:
-            yield "logits", logits(*batches[-1])
-        if work.gene_shape:
-            for images, alpha in batches:
-                images = images.contiguous(memory_format=torch.channels_last)
+    else:
+        yield "logits", torch.no_grad()(logits)(*batches[-1])
+    if work.gene_shape:
+        for images, alpha in batches:
+            with torch.no_grad():
                 scored = backend.scorer(alpha, images)(images)
-            yield "scored logits", scored.float()
+        yield "scored logits", scored.float()
+
+
+def _noise(work: Work, seed: int) -> list[Tensor]:
+    """Images and, for a supernet, an alpha."""
+    # BN needs some values even in the last maps, but plain modules take much memory.
+    count = 4 if work.gene_shape else min(16, max(4, 2**14 // math.prod(work.image_shape[1:])))
+    generator = torch.Generator().manual_seed(seed)
+    images = torch.randn(count, *work.image_shape, generator=generator)
+    batch = [images.to(work.device, memory_format=torch.channels_last)]
+    if work.gene_shape:
+        batch.append(torch.randn(work.gene_shape, generator=generator).to(work.device))
+    return batch
 
 
 def _smaller(images: Tensor) -> Tensor:

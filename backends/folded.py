@@ -140,10 +140,10 @@ class _Source:
 
     def add(self, x: Tensor, states: list[Tensor]) -> None:
         """Add the operations' outputs for the state x to their targets."""
-        steps = [(*step, None if to is None else states[to]) for *step, to in self.separable]
+        steps = [(conv, bias, states[to] if to else None) for conv, bias, to in self.separable]
         rectified = x if self.in_c and not self.dense else x.relu()
         if self.in_c and steps:
-            kernels.separables(x, steps)  # type: ignore[arg-type]
+            kernels.separables(x, steps)
         else:
             y = rectified
             for conv, bias, into in steps:

@@ -136,7 +136,7 @@ def _averaging(
 
 
 def _average(x: Tensor, stride: int) -> Tensor:
-    """The 3x3 average without the padding. Torch's own has wrong gradients: see operations.py."""
+    """operations._AvgPool, with its constants kept from call to call."""
     ones, share = _averaging(x.shape[1:], stride, x.dtype, x.device)
     return F.conv2d(x, ones, None, stride, 1, 1, x.shape[1]) * share
 

@@ -62,7 +62,7 @@ class Backend(nn.Module):
         return self.network()(self.laid_out(images), *alpha)
 
     def laid_out(self, images: Tensor) -> Tensor:
-        return images.to(memory_format=self.layout)  # type: ignore[call-overload]
+        return images.to(memory_format=self.layout)
 
     def exact(self) -> "Backend":
         """A back end that scores this network in float32, outside autocast."""

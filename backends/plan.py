@@ -47,9 +47,9 @@ def kind(op: nn.Module) -> Kind:
     if type(op) is nn.MaxPool2d:
         window = op.kernel_size, op.padding, op.dilation, op.ceil_mode
         return "max" if window == (3, 1, 1, False) else "other"
-    if type(op) in (nn.AvgPool2d, operations._AvgPool):
-        window = op.kernel_size, op.padding, op.ceil_mode, op.count_include_pad  # type: ignore[assignment]
-        return "mean" if window == (3, 1, False, False) and not op.divisor_override else "other"
+    if type(op) is operations._AvgPool or type(op) is nn.AvgPool2d:
+        usual = (op.kernel_size, op.padding, op.ceil_mode) == (3, 1, False)
+        return "mean" if usual and not (op.count_include_pad or op.divisor_override) else "other"
     if type(op) is nn.Sequential and [type(layer) for layer in op][1:] == [nn.BatchNorm2d]:
         normalised: dict[Kind, Kind] = {"max": "max_bn", "mean": "mean_bn"}
         return normalised.get(kind(op[0]), "other") if _is_usual(op[1]) else "other"
@@ -72,7 +72,7 @@ class Plan:
     def __init__(self, cell: MixedNodes) -> None:
         self.reduction = cell.reduction
         self.targets = sorted({target for _, target in cell.edges})
-        self.ops = [Op(*place, op, _mixed_kind(op)) for *place, op in cell.operations()]  # type: ignore[call-arg]
+        self.ops = [Op(*found, _mixed_kind(found[-1])) for found in cell.operations()]
         self.leaving = [
             [op for op in self.ops if op.source == source] for source in range(self.targets[-1])
         ]

@@ -40,6 +40,7 @@ import utils
 from flags import DataFlags
 from search_flags import SearchFlags
 from spaces import SPACES
+from train_imagenet import ImageNetFlags
 
 SECTIONS = ["darts", "nb201", "final", "generation", "loader", "scaling"]
 
@@ -48,7 +49,7 @@ SECTIONS = ["darts", "nb201", "final", "generation", "loader", "scaling"]
 class Setup:
     device: torch.device
     toy: bool = False  # small enough for a test; the figures then mean nothing
-    quick: bool = False  # all in this process, and fewer of the baseline's batch sizes
+    quick: bool = False  # fewer of the baseline's batch sizes and, on a GPU, one process
     photographs: str | None = None  # for the loader: a folder with train/CLASS/
 
     def __post_init__(self):
@@ -123,7 +124,7 @@ def _with_memory(measure, setup, *arguments):
 
 def alone(measure, setup, *arguments):
     """(measure(setup, *arguments), peak GB), from a new process."""
-    if setup.toy or setup.quick:
+    if setup.toy or (setup.quick and setup.device.type == "cuda"):
         return _with_memory(measure, setup, *arguments)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_with_memory, measure, setup, *arguments).result()
@@ -244,8 +245,8 @@ def loader_rates(setup, folder, ours):
     from torchvision import datasets, transforms
 
     if ours:
-        flags = DataFlags(dataset=folder, image_size=224)
-        images = image_stream.load(flags, setup.device, 2, draft=True).splits["train"]
+        flags = ImageNetFlags.resolve({"dataset": folder})
+        images = image_stream.load(flags, setup.device, 2).splits["train"]
         batches = list(torch.randperm(len(images)).split(32))
         augmentation = image_data.Augmentation(True, 0)
         work = setup.seconds(lambda: [0 for _ in images.batches(batches, augmentation)], 4)
@@ -357,7 +358,7 @@ def loader(setup):
 
     if setup.photographs:
         both(setup.photographs, setup.photographs)
-    for count, size in [(4, (64, 48))] if setup.toy else [(1024, (500, 375)), (128, (4000, 3000))]:
+    for count, size in [(4, (64, 48))] if setup.toy else [(1024, (500, 375)), (64, (4000, 3000))]:
         with tempfile.TemporaryDirectory() as folder:
             write_jpegs(folder, count, size)
             both("{}x{}".format(*size), folder)

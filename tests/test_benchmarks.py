@@ -3,26 +3,49 @@
 import re
 
 import pytest
+import torch
 
 import approximations
 import check_device
+import speed
+from stand_ins import pretend_cuda
 from support import SEARCH
 from train_search import search
 
 
-def test_the_device_check_passes_on_the_cpu_and_times_everything(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["check_device.py", "--device", "cpu", "--toy"])
+def run_check(monkeypatch, *arguments):
+    monkeypatch.setattr("sys.argv", ["check_device.py", "--device", "cpu", "--toy", *arguments])
     check_device.main()
+
+
+def test_the_device_check_passes_on_the_cuda_back_end(monkeypatch, capsys):
+    pretend_cuda(monkeypatch)
+    steps, slow = check_device.steps, ("EvNAS, darts", "train_imagenet", "torchrun")
+    monkeypatch.setattr(
+        check_device, "steps", lambda *a: (s for s in steps(*a) if s[0] not in slow)
+    )
+    run_check(monkeypatch, "--only")
     output = capsys.readouterr().out
-    assert len(re.findall(r"^ok ", output, re.MULTILINE)) == 16
-    for line in "darts scoring", "nb201 training", "final training", "--race", "the archive":
+    assert len(re.findall(r"^ok ", output, re.MULTILINE)) == 35
+    assert output.count("using --backend plain") == 1  # after the recording that must fail
+
+
+def test_the_device_check_fails_or_runs_out_of_time_aloud(monkeypatch, capsys):
+    steps = check_device.steps
+    monkeypatch.setattr(check_device, "steps", lambda *a: list(steps(*a))[3:4])
+    monkeypatch.setattr("backends.plan.linear", lambda mean, variance, *_: (variance, mean))
+    with pytest.raises(SystemExit, match="1 checks failed"):
+        run_check(monkeypatch, "--only")
+    assert "FAILED NAS-Bench-201 supernet: scored logits" in capsys.readouterr().out
+    run_check(monkeypatch, "--only", "--minutes", "0.1")
+    assert "NOT RUN NAS-Bench-201 supernet" in capsys.readouterr().out
+
+
+def test_everything_is_timed(capsys):
+    speed.report(speed.Setup(torch.device("cpu"), toy=True))
+    output = capsys.readouterr().out
+    for line in "darts scoring", "nb201 training", "final training", "--race", "loader", "archive":
         assert line in output
-
-
-def test_the_device_check_can_fail(monkeypatch):
-    monkeypatch.setattr("folding._linear", lambda bn, weight=1.0: (bn.running_var, bn.running_mean))
-    errors = check_device.network_errors(check_device.torch.device("cpu"), "nb201")
-    assert [error < limit for _, error, limit in errors] == [True, True, False, False, False]
 
 
 def test_a_replayed_race(monkeypatch, capsys):

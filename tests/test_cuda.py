@@ -27,7 +27,7 @@ from backends.plain import calibrate
 from check_device import interrupted_and_resumed
 from search_flags import SearchFlags
 from spaces import DARTS, NB201
-from stand_ins import Graph, pretend_cuda
+from stand_ins import Dispatched, Graph, pretend_cuda
 from support import CELL_201, ENVIRONMENT, SEARCH, TRAIN, populations, weights
 from train_search import search
 
@@ -46,7 +46,11 @@ def fused(monkeypatch):
     pytest.importorskip("triton")
     from backends import fused
 
-    monkeypatch.setattr(fused, "_TILE", 2**14)  # the interpreter's time goes by the program
+    # The interpreter's time goes by the program, and by patching Triton anew in every call.
+    monkeypatch.setattr(fused, "_TILE", 2**15)
+    for kernel in vars(fused.fused_kernels).values():
+        if getattr(kernel, "__name__", "")[:1] == "_" and hasattr(kernel, "rewrite"):
+            monkeypatch.setattr(fused.fused_kernels, kernel.__name__, kernel.rewrite())
     return fused
 
 
@@ -127,6 +131,38 @@ def test_every_kernel_compiles(fused, architecture, size, tmp_path):
     assert {line.split()[0] for line in done.stdout.splitlines()} == {"halves", "node", "node_201"}
 
 
+class Counted:
+    launches = 0
+
+    def __getitem__(self, grid):
+        return self
+
+    def __call__(self, *arguments, **options):
+        self.launches += 1
+
+
+@pytest.mark.parametrize(("space", "step", "batch"), [("darts", 9480, 192), ("nb201", 2989, 130)])
+def test_how_many_operations_are_dispatched(fused, space, step, batch, monkeypatch):
+    """The figures are those of the prototypes that were timed on GPUs, counted in the same way."""
+    kernel = Counted()
+    for name in "halves", "node", "node_201":
+        monkeypatch.setattr(fused.fused_kernels, name, kernel)
+    monkeypatch.setattr(backends.check, "fault", lambda *_: None)
+    monkeypatch.setattr(Cuda, "replayed", Backend.replayed)
+    run = scorer(space=space, layers=8, num_cells=5, init_channels=16, precision="float16")
+    run.learner.scaler = torch.amp.GradScaler("cpu", enabled=False)  # as in bfloat16
+    images, alpha, one = run.calibration[:2], torch.rand(run.space.gene_shape), torch.ones(())
+    train = partial(run.learner._step_for(run._loss, True), 0 * one, alpha, one, images)
+    logits_of = run.backend.scorer(alpha, images)
+    with Dispatched() as scoring:
+        logits_of(images)
+    run.net.train()
+    with Dispatched() as training:
+        train(torch.arange(2))
+    assert len(scoring.calls) + kernel.launches == pytest.approx(batch, rel=0.1)
+    assert len(training.calls) == pytest.approx(step, rel=0.1)
+
+
 def scorer(**settings):
     flags = SearchFlags.resolve(SEARCH | {"layers": 3} | settings)
     data = image_data.load(flags, CPU, flags.space, flags.train_portion)
@@ -175,10 +211,13 @@ def test_a_replayed_and_resumed_run_is_the_eager_one(name, monkeypatch, capsys):
 
 def test_the_stand_in_catches_a_rate_passed_as_a_float(monkeypatch):
     def step_for(self, loss_of, replay):
-        rate, gradients = [], partial(self._gradients, loss_of)
-        step = self.backend.replayed(lambda *inputs: self._step(gradients, rate[-1], *inputs))
-        return lambda now, *inputs: rate.append(float(now)) or step(*inputs)
+        def step(*inputs):
+            return self._step(partial(self._gradients, loss_of), rates[-1], *inputs)
 
+        replayed = self._replayed.setdefault(loss_of, self.backend.replayed(step))
+        return lambda rate, *inputs: rates.append(float(rate)) or replayed(*inputs)
+
+    rates = []
     run, settings = train_final.train, TRAIN | {"arch": CELL_201, "epochs": 2}
     monkeypatch.setattr(learner.Learner, "_step_for", step_for)
     eager, replayed = eagerly(run, settings, monkeypatch), run(**settings)["folder"]

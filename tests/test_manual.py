@@ -86,7 +86,9 @@ def test_links_and_names_lead_somewhere(page):
         assert (page.parent / link).exists(), link
     for module, names in re.findall(r"`([a-z_]+)((?:\.\w+)+)`", text):
         if names == ".py":
-            assert list(ROOT.glob(f"{module}.py")) or list(ROOT.glob(f"benchmarks/{module}.py"))
+            assert any(
+                (ROOT / at / f"{module}.py").exists() for at in (".", "backends", "benchmarks")
+            )
         elif (ROOT / f"{module}.py").exists() and names not in (".c", ".json"):
             found = importlib.import_module(module)
             for name in names.split(".")[1:]:

@@ -1,6 +1,5 @@
 """The networks against the authors' outputs, the plain baseline and torch's own kernels."""
 
-import copy
 import hashlib
 import json
 import zlib
@@ -12,14 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import baseline
-import folding
 import genotypes
-import kernels
-import learner
 import model
 import model_search
 import operations
 import proxy
+from backends import Cpu, Work
 from spaces import DARTS, NB201, Sizes
 
 SETS = {
@@ -62,7 +59,7 @@ def test_reference_outputs(shared, fast):
             )
         fill(net)
         if fast:
-            learner.to_device(net, torch.device("cpu"))
+            net = Cpu(net, Work(torch.device("cpu"), ()))
         if case["network"] == "supernet":
             logits = net(x, torch.from_numpy(4 * np.random.RandomState(seed).rand(2, 14, 8)))
         else:
@@ -117,101 +114,32 @@ def test_parameter_counts():
     assert model.count_params(NB201.final_network(cell, 10, 3)) == 73_306 + 28_000 + 2 * 243_040
 
 
-def pair(space, width):
-    torch.manual_seed(0)
-    network, depth = (baseline.Network, 4) if space is DARTS else (baseline.Network201, 1)
-    plain, ours = network(width, 10, depth), space.supernet(width, 10, depth)
+@pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
+def test_the_definition_is_the_baseline_and_calls_every_layer(space):
+    network, depth = (baseline.Network, 3) if space is DARTS else (baseline.Network201, 1)
+    plain, ours, called = network(4, 10, depth), space.supernet(4, 10, depth), []
     ours.load_state_dict(plain.state_dict())
-    return plain, learner.to_device(ours, torch.device("cpu"))
+    for module in *plain.modules(), *ours.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = None
+    layers = [module for module in ours.modules() if not list(module.children())]
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, *_: called.append(layer))
+    x, alpha = torch.randn(4, 3, 16, 16), 3 * torch.rand(space.gene_shape)
+    torch.testing.assert_close(ours(x, alpha), plain(x, alpha), atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+    assert sorted(map(id, called)) == sorted(map(id, layers))
 
 
-@pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
-@pytest.mark.parametrize("width", [4, 16, 20])  # below, at and beside the kernels' vector width
-def test_the_fast_path_matches_the_plain_modules(space, width):
-    plain, ours = pair(space, width)
-    x, other = torch.randn(2, 6, 3, 16, 16)
-    alpha = 3 * torch.rand(space.gene_shape)
-    for net in plain, ours:
-        F.cross_entropy(net(x, alpha), torch.arange(6)).backward()
-    for key, p in plain.named_parameters():
-        assert (ours.get_parameter(key).grad - p.grad).norm() <= 0.02 * p.grad.norm() + 1e-6, key
-    torch.testing.assert_close(
-        *({k: x for k, x in net.state_dict().items() if "running" in k} for net in (ours, plain))
-    )
-    for net in plain, ours:
-        folding.calibrate(net, x, alpha)
-    with folding.folded(ours):
-        for images in other, other[:1]:
-            torch.testing.assert_close(ours(images, alpha), plain(images, alpha), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
-@pytest.mark.parametrize("size", [(8, 8), (9, 13), (31, 10)])
-def test_folding_on_odd_and_oblong_images(space, size):
-    net, x, alpha = pair(space, 16)[1], torch.randn(8, 3, *size), torch.rand(space.gene_shape)
-    folding.calibrate(net, x, alpha)
-    wanted = net(x, alpha)
-    with folding.folded(net):
-        torch.testing.assert_close(net(x, alpha), wanted, atol=1e-4, rtol=0)
-
-
-def test_calibration_averages_over_all_the_images():
-    net, x = pair(DARTS, 4)[1], torch.randn(48, 3, 8, 8) + torch.arange(48).view(-1, 1, 1, 1)
-    folding.calibrate(net, x, torch.rand(DARTS.gene_shape))
-    conv, bn = net.stem
-    torch.testing.assert_close(bn.running_mean, conv(x).mean((0, 2, 3)), atol=1e-4, rtol=1e-4)
-    assert bn.momentum == 0.1
-
-
-def test_depthwise_kernels_on_random_shapes():
-    rng = np.random.default_rng(0)
-    for _ in range(80):
-        c, h, w = (int(n) for n in rng.integers([16, 1, 1], [50, 20, 20]))
-        k, stride, dilation = int(rng.choice([3, 5, 7])), *rng.integers(1, 3, 2).tolist()
-        plain = nn.Conv2d(c, c, k, stride, dilation * (k // 2), dilation, c, bias=False)
-        ours = copy.deepcopy(plain)
-        kernels.accelerate(ours)
-        x, results = torch.randn(3, c, h, w, requires_grad=True), []
-        for conv in plain, ours:
-            y = conv(x)
-            results.append([y, *torch.autograd.grad(y.square().sum(), [x, conv.weight])])
-        torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
-    if kernels._library() is None:
-        pytest.skip("no C compiler: torch was compared with itself")
-    assert "Depthwise" in y.grad_fn.name()
-
-
-def use_compiler(monkeypatch, command):
-    monkeypatch.setenv("CC", command)
-    monkeypatch.setattr(kernels, "_library", kernels.functools.cache(kernels._library.__wrapped__))
-
-
-def assert_folded_logits_are_the_baselines(*size):
-    plain, ours = pair(DARTS, 16)
-    x, alpha = torch.randn(size), torch.rand(2, 14, 8)
-    for net in plain, ours:
-        folding.calibrate(net, x, alpha)
-    with folding.folded(ours):
-        torch.testing.assert_close(ours(x, alpha), plain(x, alpha), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("lanes", "options"),
-    [(4, "-U__AVX512F__ -U__AVX__"), (8, "-U__AVX512F__ -D__AVX__"), (16, "-D__AVX512F__")],
-)
-def test_the_kernels_at_every_vector_width(monkeypatch, lanes, options):
-    # The compiler splits vectors that are wider than this processor's.
-    use_compiler(monkeypatch, f"cc {options}")
-    if not kernels._library():
-        pytest.skip("no C compiler with OpenMP")
-    assert kernels._library().lanes() == lanes
-    assert_folded_logits_are_the_baselines(3, 3, 20, 28)
-
-
-def test_without_a_compiler_there_is_one_notice_and_the_same_logits(monkeypatch, capsys):
-    use_compiler(monkeypatch, "no-such-compiler")
-    assert_folded_logits_are_the_baselines(4, 3, 16, 16)
-    assert capsys.readouterr().err.count("\n") == 1
+@pytest.mark.parametrize("seed", range(10))
+def test_average_pooling_is_torchs(seed):
+    rng = np.random.default_rng(seed)
+    C, height, width, stride = rng.integers(1, [5, 10, 10, 3]).tolist()
+    x, results = torch.randn(2, C, height, width, requires_grad=True), []
+    theirs = nn.AvgPool2d(3, stride, 1, count_include_pad=False)
+    for pool in operations.OPS["avg_pool_3x3"](C, stride, False), theirs:
+        results.append([y := pool(x), *torch.autograd.grad(y.square().sum(), x)])
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -223,9 +151,9 @@ def test_any_size_channels_and_classes(seed):
     cell = genotypes.AmoebaNet if seed % 4 == 0 else cell
     outputs = []
     for network in model.NetworkCIFAR, model.NetworkImageNet:
-        net = learner.to_device(network(C, classes, 3 + seed % 3, True, cell, channels), x.device)
+        net = network(C, classes, 3 + seed % 3, True, cell, channels)
         net.drop_path_prob = 0.2
-        outputs += net(x)
+        outputs += Cpu(net, Work(x.device, ()))(x)
     outputs.append(model.Network201(C, classes, 1, NB201.derive(alpha), channels)(x)[0])
     outputs.append(model_search.Network201(C, classes, 1, channels)(x, alpha))
     outputs.append(model_search.Network(C, classes, 3, channels)(x, torch.rand(2, 14, 8)))

@@ -13,9 +13,9 @@ from train_final import train
 from train_search import search
 
 
-def run(*command, path=""):
+def run(*command, path="", directory=None):
     environment = ENVIRONMENT | {"PYTHONPATH": str(path)}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=directory)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -30,8 +30,9 @@ def install(*what):
 
 @pytest.fixture
 def repository():
-    shutil.copytree(ROOT / "tools", "source/tools", ignore=shutil.ignore_patterns("__pycache__"))
-    for pattern in "*.py", "*.c", "*.toml", "README.md", "LICENSE":
+    for name in "tools", "backends":
+        shutil.copytree(ROOT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))
+    for pattern in "*.py", "*.toml", "README.md", "LICENSE":
         for path in ROOT.glob(pattern):
             shutil.copy(path, "source")
     return Path("source").resolve()
@@ -42,12 +43,19 @@ def test_a_wheel_and_checkpoints_both_ways(repository):
     site = install(*Path().glob("evnas-*.whl"))
     commands = {path.name.removeprefix("evnas-") for path in (site / "bin").iterdir()}
     assert commands == {"search", "train", "train-imagenet", "evaluate", "experiment"}
-    assert (site / "evnas/kernels.c").exists()
+    assert (site / "evnas/backends/kernels.c").exists()
     run(site / "bin/evnas-train", *words(TRAIN), "--save", "installed", path=site)
     ours = train(**TRAIN, save="checkout")
     assert evaluate.evaluate(weights="installed")["top1"] == ours["top1"]
     output = run(site / "bin/evnas-evaluate", "--weights", "checkout", path=site)
     assert f"top-1: {ours['top1']:.2f} %" in output
+
+
+def test_the_build_fails_on_an_import_that_it_cannot_rewrite(repository):
+    with (repository / "backends/plan.py").open("a") as file:
+        file.write("import model as networks\n")
+    with pytest.raises(AssertionError, match="cannot rewrite `import model as networks`"):
+        run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", directory=repository)
 
 
 def test_a_git_url(repository):
@@ -64,7 +72,7 @@ def test_an_editable_install_follows_the_checkout(repository):
     site = install("--editable", repository)
     with (repository / "genotypes.py").open("a") as file:
         file.write("EDITED = 1\n")
-    code = "from evnas import spaces; import sys; "
+    code = "from evnas import spaces, backends; import sys; "
     code += "print(spaces.genotypes.EDITED, 'model' in sys.modules)"
     assert run(sys.executable, "-c", code, path=site) == "1 False\n"
 
