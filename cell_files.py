@@ -1,13 +1,15 @@
 """What --arch takes: a published name, a cell's text, a run's folder, or a file of any of these
 kinds: our JSON, pasted text, a DARTS or pt.darts log, the EvNAS authors' genotype.pickle.
 
-`FILE:N` is the Nth cell of a file of several, and `FOLDER:N` the Nth of a search's front.
+`FILE:N` is the Nth cell of a file of several, `FILE:NAME` the one assigned to that name, and
+`FOLDER:N` the Nth of a search's front.
 """
 
 import difflib
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ import utils
 from genotypes import Cell
 from utils import UserError
 
+_NAMED: dict[str, Cell] = {"ResNet": genotypes.ResNet}
+_LARGEST_FILE = 32 * 2**20  # bytes
 _START = re.compile(r"\bGenotype\s*\(|\|\s*\w+~\d")
 _CELL_201 = re.compile(r"\|[^|\s]*(?:\|\s*\+\s*\||\|(?=\w+~)|[^|\s]*~[^|\s]*)*\|?")
 
@@ -34,39 +38,78 @@ def _plain(name: str) -> str:
 def load(arch: Any) -> Cell:
     """The cell that `arch` names. A cell itself is checked and returned."""
     text = str(arch).strip()
-    names = {_plain(name): name for name in genotypes.PUBLISHED}
+    named = _NAMED | genotypes.PUBLISHED
+    names = {_plain(name): name for name in named}
     if text in genotypes.PUBLISHED:
-        return genotypes.PUBLISHED[text]
-    path, number = os.path.expanduser(text), None
-    if not os.path.exists(path) and (chosen := re.fullmatch(r"(.+):(\d{1,9})", path)):
-        path, number = chosen[1], int(chosen[2])
+        return named[text]
+    path, choice = _located(text)
     if os.path.exists(path):
-        return _from_file(Path(path), number)
+        return _from_file(Path(path), choice)
     if _START.search(text) or text.startswith("|"):
-        return _choose(_find(text) or [text], None, "--arch")
+        return _choose([cell for _, cell in _find(text)] or [text], None, "--arch")
     if _plain(text) in names:
-        return genotypes.PUBLISHED[names[_plain(text)]]
+        return named[names[_plain(text)]]
     nearest = ", ".join(names[n] for n in difflib.get_close_matches(_plain(text), names, 3, 0))
     raise UserError(f"--arch {text} is no file, cell or published name; the nearest are {nearest}")
 
 
-def _from_file(path: Path, number: int | None) -> Cell:
+def _located(text: str) -> tuple[str, str | None]:
+    """A path, and what follows its colon."""
+    path = os.path.expanduser(text)
+    before, _, choice = path.rpartition(":")
+    if before and re.fullmatch(r"\w{1,200}", choice) and not os.path.exists(path):
+        return before, choice
+    return path, None
+
+
+def _has_legacy_split(arch: Any) -> bool:
+    """Whether `arch` is a run whose data was split as in evnas 0.1, as its cell's must then be."""
+    path = _located(str(arch).strip())[0]
+    folder = os.path.dirname(path) if os.path.basename(path) == "result.json" else path
+    if not os.path.isfile(config := os.path.join(folder, "config.json")):
+        return False
+    settings = utils.read_json(Path(config))
+    return isinstance(settings, dict) and "script" in settings and settings.get("legacy") != "none"
+
+
+def _from_file(path: Path, choice: str | None) -> Cell:
     if path.is_dir():
         found = [p for name in ("result.json", "genotype.pickle") if (p := path / name).is_file()]
         if not found:
             raise UserError(f"{path} has no result.json: it holds no finished search")
         path = found[0]
+    number = int(choice) if choice and choice.isdecimal() else None
     with path.open("rb") as file:
-        if file.peek(1)[:1] == b"\x80":  # how a pickle begins, and no text does
+        if (start := file.peek(4)).startswith(b"PK\x03\x04"):
+            raise UserError(f"{path} is a checkpoint or an archive; pass a run's folder to --arch")
+        if path.stat().st_size > _LARGEST_FILE:
+            raise UserError(f"{path} is too large for a cell's file: the limit is 32 MB")
+        if start.startswith(b"\x80"):  # how a pickle begins, and no text does
             allowed = {"genotypes.Genotype": genotypes.Genotype, "builtins.range": range}
             return _choose([str(utils.unpickle(file, path, allowed))], number, path)
     text = utils.read_text(path)
+    if choice and number is None:
+        if choice not in (cells := _assigned(text)):
+            raise UserError(f"{path} has no cell {choice}; it has {', '.join(cells) or 'no names'}")
+        return parse(cells[choice], f"{path}:{choice}")
     if text.lstrip().startswith("{") and path.suffix.lower() != ".log":
         return _choose(_from_json(text, number, path), number, path)
-    cells = _find(text)
+    pairs = _find(text)
     # A log gives the cell so far after every epoch, in lines with a time in front.
-    logged = re.search(r"\d:\d\d.*genotype\s*=\s*Genotype", text, re.IGNORECASE)
-    return _choose(cells, number or (len(cells) if logged else number), path)
+    if any(re.search(r"\d:\d\d.*genotype\s*=\s*$", before, re.IGNORECASE) for before, _ in pairs):
+        number = number or len(pairs)
+    return _choose([cell for _, cell in pairs], number, path, [*_assigned(text)])
+
+
+def _assigned(text: str) -> dict[str, str]:
+    """The cells of a genotypes.py, by name."""
+    cells = {
+        name[1]: cell
+        for before, cell in _find(text)
+        if (name := re.search(r"\b([^\W\d]\w*)\s*=[\s'\"]*$", before))
+    }
+    aliases = re.findall(r"(?m)^(\w+) *= *(\w+) *(?:#.*)?$", text)
+    return cells | {alias: cells[name] for alias, name in aliases if name in cells}
 
 
 def _from_json(text: str, number: int | None, path: Path) -> list[str]:
@@ -82,8 +125,11 @@ def _from_json(text: str, number: int | None, path: Path) -> list[str]:
         raise UserError(f"{path} has no genotype") from None
 
 
-def _find(text: str) -> list[str]:
-    """Each cell's text. One that is cut short is kept, so that it is refused and not skipped."""
+def _find(text: str) -> list[tuple[str, str]]:
+    """What comes before each cell in its line, and the cell's text.
+
+    One that is cut short is kept, so that it is refused and not skipped.
+    """
     text = re.sub(r"#.*", "", text)
     cells, end = [], 0
     while start := _START.search(text, end):
@@ -94,11 +140,12 @@ def _find(text: str) -> list[str]:
             while depth and end < len(text):
                 depth += {"(": 1, ")": -1}.get(text[end], 0)
                 end += 1
-        cells.append(text[start.start() : end])
+        before = text[max(0, start.start() - 300) : start.start()].rpartition("\n")[2]
+        cells.append((before, text[start.start() : end]))
     return cells
 
 
-def _choose(cells: list[str], number: int | None, where: object) -> Cell:
+def _choose(cells: list[str], number: int | None, where: object, names: Sequence[str] = ()) -> Cell:
     if not cells:
         raise UserError(
             f"{where} holds no cell: expected Genotype(normal=...) or |operation~0|+..."
@@ -106,7 +153,9 @@ def _choose(cells: list[str], number: int | None, where: object) -> Cell:
     if number is None and len(set(cells)) == 1:
         number = 1
     if number is None or not 1 <= number <= len(cells):
+        by_name = f", or as {where}:NAME with one of {', '.join(names[:50])}" if names else ""
         raise UserError(
-            f"{where} holds {len(cells)} cells; choose one as {where}:1 to {where}:{len(cells)}"
+            f"{where} holds {len(cells)} cells; "
+            f"choose one as {where}:1 to {where}:{len(cells)}{by_name}"
         )
     return parse(cells[number - 1], where)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 import cell_files
@@ -23,6 +24,7 @@ import image_files
 import model
 import named_sets
 import utils
+from formats import arrays
 from image_data import Spec
 from image_stream import ZOOM
 from spaces import DARTS, space_of
@@ -54,6 +56,7 @@ class Classifier:
     spec: Spec
     blueprint: Blueprint
     data: dict[str, Any] | None = None  # the flags that chose its images; None for others' files
+    seen: Tensor | None = None  # see image_data.Data; None where the file does not record it
 
     @torch.no_grad()
     def probabilities(self, images: Iterable[Any]) -> Tensor:
@@ -63,8 +66,11 @@ class Classifier:
         for n, image in enumerate([images] if isinstance(images, str | Path) else images):
             if isinstance(image, str | Path):
                 x = image_files.read_image(str(image), share=self.spec._share)
-            else:
+            elif isinstance(image, Image.Image):
                 x = image_files.as_image(image, f"image {n}")
+            else:
+                values = image_files.as_image(image, f"image {n}").numpy()
+                x = torch.from_numpy(arrays.on_scale(values, self.spec.scale))
             x = image_data.normalise(
                 self.spec.prepare(x)[None].to(device), self.spec.moments(device)
             )
@@ -112,14 +118,23 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if not path.is_file():
         raise UserError(f"the weights {path} do not exist")
     content = utils.load_tensors(path)
+    if isinstance(content, dict) and "algorithm" in content:
+        raise UserError(
+            f"{path.parent} holds a search, not a trained network; pass that folder to --arch"
+        )
     weights = content.get("state_dict", content) if isinstance(content, dict) else None
     if not isinstance(weights, dict) or not all(isinstance(x, Tensor) for x in weights.values()):
-        raise UserError(f"{path} holds no trained network; a search's cell goes to --arch")
+        raise UserError(f"{path} holds no trained network")
     utils.check_format(content, path)
-    weights = {str(key).removeprefix("module."): x for key, x in weights.items()}
+    weights = {
+        str(key).removeprefix("module."): x
+        for key, x in weights.items()
+        if not str(key).endswith(("total_ops", "total_params"))  # which thop's counter adds
+    }
     if any(re.search(r"_ops\.\d+\._ops", key) for key in weights):
         raise UserError(
-            f"{path} holds a search's supernet, not a trained cell; give that to --arch"
+            f"{path} holds a search's supernet, not a trained cell; "
+            "pass that search's genotype or log to --arch"
         )
     return content, weights
 
@@ -149,7 +164,7 @@ def _infer(weights: dict[str, Tensor], cell: genotypes.Cell, path: Path) -> tupl
         )
     shape, zoom = ((3, 224, 224), ZOOM) if imagenet else ((3, 32, 32), 1.0)
     return Blueprint(str(cell), width, depth, imagenet), Spec(
-        [*map(str, names)], shape, mean, std, zoom
+        [*map(str, names)], shape, mean, std, zoom, scale="bytes"
     )
 
 
@@ -190,7 +205,7 @@ def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifi
     blueprint = resized(blueprint, sizes)
     net = blueprint.build(len(spec.classes), spec.shape[0])
     _fill(net, state, path)
-    return Classifier(net.eval(), spec, blueprint, content.get("data"))
+    return Classifier(net.eval(), spec, blueprint, content.get("data"), content.get("seen"))
 
 
 def resized(blueprint: Blueprint, flags: dict[str, Any]) -> Blueprint:

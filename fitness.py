@@ -1,9 +1,10 @@
 """Scoring a population: by a supernet's validation accuracy, as in the papers, or by proxy.py.
 
-Both kinds have `train(genes, generation)`, `score(genes)` and a state dict. Under torchrun the
-processes share the candidates of `score`.
+A user's function of a cell can stand in for either. Every kind has `train(genes, generation)`,
+`score(genes)` and a state dict. Under torchrun the processes share the candidates of `score`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from backends import Backend, Work
 from genotypes import Cell
 from image_data import Data
 from search_flags import SearchFlags
-from spaces import SPACES
+from utils import UserError
 
 _CALIBRATION_IMAGES = 64
 _RACE_START, _RACE_LEAST = 1 / 24, 1024  # of the validation set; images
@@ -29,10 +30,11 @@ _PROXY_IMAGES, _PROXY_SIDE = 16, 16
 
 
 def _shared(
-    measure: Callable[[Any], Tensor], items: Sequence[Any], device: Any, progress: utils.Progress
+    measure: Callable[[Any], Any], items: Sequence[Any], device: Any, progress: utils.Progress
 ) -> np.ndarray:
     """measure(item) for every item, each computed by one of the processes."""
-    values = torch.zeros(len(items), device=device)
+    finest = torch.float32 if torch.device(device).type == "mps" else torch.float64
+    values = torch.zeros(len(items), dtype=finest, device=device)
     mine = range(parallel.rank(), len(items), parallel.world_size())
     for n in progress(mine, len(mine)):
         values[n] = measure(items[n])
@@ -68,7 +70,7 @@ class SupernetFitness:
     """Top-1 accuracy, in percent, of the supernet run with an individual's decoded genes."""
 
     def __init__(self, flags: SearchFlags, data: Data, device: torch.device) -> None:
-        self.flags, self.space, self.device = flags, SPACES[flags.space], device
+        self.flags, self.space, self.device = flags, flags._space, device
         self.train_images, self.valid_images = data.splits["train"], data.splits["val"]
         torch.manual_seed(utils.mix_seed(flags.seed))
         classes, channels = len(data.spec.classes), data.spec.shape[0]
@@ -169,36 +171,19 @@ class SupernetFitness:
         return self.score(np.stack([self.space.encode(cell) for cell in cells]))
 
 
-class ProxyFitness:
-    """proxy.py's fitness of an individual's cell. Nothing is trained, so a score is kept."""
+class _CellFitness:
+    """A function of an individual's cell. Nothing is trained, so a score is kept."""
 
-    def __init__(self, flags: SearchFlags, data: Data, device: torch.device) -> None:
-        self.flags, self.space = flags, SPACES[flags.space]
-        self.device, self.spec = device, data.spec
-        train = data.splits["train"]
-        chosen = np.random.default_rng(flags.seed).permutation(len(train))[:_PROXY_IMAGES]
-        images, self.labels = next(train.batches([torch.from_numpy(chosen)]))
-        self.images = F.avg_pool2d(images, max(1, min(images.shape[2:]) // _PROXY_SIDE))
+    def __init__(self, flags: SearchFlags, device: torch.device) -> None:
+        self.flags, self.space, self.device = flags, flags._space, device
         self.known: dict[str, float] = {}
         self.scoring = utils.Progress("scoring", flags.generations)
-        # Each cell has a network of its own, so the back end is checked on a random one.
-        example = self.space.derive(np.random.default_rng(0).random(self.space.gene_shape))
-        self.work = Work(device, self.images.shape[1:])
-        self.backend = type(backends.choose(self._network(example), self.work, flags.backend))
+
+    def _measure(self, cell: Cell) -> float | Tensor:
+        raise NotImplementedError
 
     def train(self, genes: np.ndarray, generation: int) -> float | None:
         return None
-
-    def _network(self, cell: Cell) -> nn.Module:
-        flags, spec = self.flags, self.spec
-        torch.manual_seed(utils.mix_seed(flags.seed))
-        return self.space.network(
-            flags.init_channels, len(spec.classes), flags.depth, False, cell, spec.shape[0]
-        )
-
-    def _measure(self, cell: Cell) -> Tensor:
-        backend = self.backend(self._network(cell), self.work)
-        return proxy.proxy_fitness(backend.network(), backend.laid_out(self.images), self.labels)
 
     def score(self, genes: np.ndarray) -> np.ndarray:
         return self.score_cells([self.space.derive(one) for one in genes])
@@ -214,6 +199,52 @@ class ProxyFitness:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.known = state["known"]
+
+
+class ProxyFitness(_CellFitness):
+    """proxy.py's fitness."""
+
+    def __init__(self, flags: SearchFlags, data: Data, device: torch.device) -> None:
+        super().__init__(flags, device)
+        self.spec, train = data.spec, data.splits["train"]
+        chosen = np.random.default_rng(flags.seed).permutation(len(train))[:_PROXY_IMAGES]
+        images, self.labels = next(train.batches([torch.from_numpy(chosen)]))
+        self.images = F.avg_pool2d(images, max(1, min(images.shape[2:]) // _PROXY_SIDE))
+        # Each cell has a network of its own, so the back end is checked on a random one.
+        example = self.space.derive(np.random.default_rng(0).random(self.space.gene_shape))
+        self.work = Work(device, self.images.shape[1:])
+        self.backend = type(backends.choose(self._network(example), self.work, flags.backend))
+
+    def _network(self, cell: Cell) -> nn.Module:
+        flags, spec = self.flags, self.spec
+        torch.manual_seed(utils.mix_seed(flags.seed))
+        return self.space.network(
+            flags.init_channels, len(spec.classes), flags.depth, False, cell, spec.shape[0]
+        )
+
+    def _measure(self, cell: Cell) -> Tensor:
+        backend = self.backend(self._network(cell), self.work)
+        return proxy.proxy_fitness(backend.network(), backend.laid_out(self.images), self.labels)
+
+
+class _FunctionFitness(_CellFitness):
+    """A user's function, which is called once for each distinct cell."""
+
+    def __init__(
+        self, flags: SearchFlags, device: torch.device, name: str, function: Callable[[Cell], Any]
+    ) -> None:
+        super().__init__(flags, device if device.type == "cuda" else torch.device("cpu"))
+        self.name, self.function = name, function
+
+    def _measure(self, cell: Cell) -> float:
+        torch.manual_seed(utils.mix_seed(self.flags.seed))  # so that a resumed run draws the same
+        try:
+            value = float(self.function(cell))
+        except Exception as error:
+            raise UserError(f"{self.name} failed with {error!r} for {cell}") from error
+        if not math.isfinite(value):
+            raise UserError(f"{self.name} returned {value} for {cell}")
+        return value
 
 
 FITNESS: dict[str, type[SupernetFitness | ProxyFitness]] = {

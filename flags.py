@@ -4,25 +4,89 @@ import argparse
 import dataclasses
 import difflib
 import math
+import os
 import typing
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
+
+import numpy as np
+import torch
 
 import parallel
 import utils
 from utils import UserError
 
-NAMED_SETS = ("cifar10", "cifar100", "imagenet16-120", "shapes")
+_OWN_FOLDER_FIRST = ("mnist", "fashionmnist", "svhn")  # a folder of such a name is the user's
+NAMED_SETS = ("cifar10", "cifar100", "imagenet16-120", "shapes", *_OWN_FOLDER_FIRST)
 IN_MEMORY = "<Dataset object>"
 
 
+_KINDS: dict[Any, tuple[Any, str]] = {
+    int: (int, "a whole number"),
+    float: (int | float, "a number"),
+    bool: (int, "true or false"),
+    str: (str, "text"),
+}
+# Limits far above real use, so that a slip of the finger is refused at once.
+_WIDTH, _LAYERS, _NUM_CELLS = (
+    {"low": 2, "high": 4096},
+    {"low": 3, "high": 200},
+    {"low": 1, "high": 100},
+)
+
+
 def flag(default: Any, help: str, **rules: Any) -> Any:
-    """Rules: choices, low, high, above, alias, many, free (a resumed run may change it), and
-    absent (its value in a run from before the setting existed, if not the default).
+    """A setting. Its rules:
+
+    choices, low, high, above   the values it may have
+    alias, many, path           a second name; it takes several words; a leading ~ is the home
+    free                        a resumed run may change it
+    absent                      its value in a run from before it existed
     """
-    return dataclasses.field(default=default, metadata={"help": help, **rules})
+    metadata = {"help": help, **rules}
+    return dataclasses.field(default=default, metadata=metadata, kw_only="absent" in rules)
+
+
+def _kind(field: dataclasses.Field[Any]) -> Any:
+    return (*typing.get_args(field.type), field.type)[0]
+
+
+def _plain(field: dataclasses.Field[Any], value: Any) -> Any:
+    """A value as JSON holds it."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Path):
+        value = str(value)
+    if isinstance(value, str) and "path" in field.metadata:
+        return os.path.expanduser(value)
+    if isinstance(value, float) and _kind(field) is int and value.is_integer():
+        return int(value)
+    return value
+
+
+def _is_function(value: Any) -> bool:
+    """A user's function, or what a run's files hold in its place: its name, and ()."""
+    return callable(value) or (isinstance(value, str) and value.endswith("()"))
+
+
+def _broken_rule(field: dataclasses.Field[Any], value: Any) -> str | None:
+    rules, (kind, kind_name) = field.metadata, _KINDS.get(_kind(field), (object, ""))
+    if not isinstance(value, kind):
+        return kind_name
+    if isinstance(value, float) and not math.isfinite(value):
+        return "a finite number"
+    if "choices" in rules and value not in rules["choices"] and not _is_function(value):
+        return f"in {rules['choices']}"
+    if "low" in rules and value < rules["low"]:
+        return f"at least {rules['low']}"
+    if "high" in rules and value > rules["high"]:
+        return f"at most {rules['high']}"
+    if "above" in rules and value <= rules["above"]:
+        return f"above {rules['above']}"
+    return None
 
 
 class Parser(argparse.ArgumentParser):
@@ -41,23 +105,10 @@ class Flags:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, rules = getattr(self, field.name), field.metadata
-            if value is None:
-                continue
-            if isinstance(value, Path):
-                setattr(self, field.name, str(value))
-            for broken, rule in (
-                (isinstance(value, float) and not math.isfinite(value), "a finite number"),
-                (
-                    "choices" in rules and value not in rules["choices"],
-                    f"in {rules.get('choices')}",
-                ),
-                ("low" in rules and value < rules["low"], f"at least {rules.get('low')}"),
-                ("high" in rules and value > rules["high"], f"at most {rules.get('high')}"),
-                ("above" in rules and value <= rules["above"], f"above {rules.get('above')}"),
-            ):
-                if broken:
-                    raise UserError(f"--{field.name} must be {rule}, not {value}")
+            value = _plain(field, getattr(self, field.name))
+            setattr(self, field.name, value)
+            if value is not None and (rule := _broken_rule(field, value)):
+                raise UserError(f"--{field.name} must be {rule}, not {value!r}")
 
     @classmethod
     def free(cls) -> set[str]:
@@ -65,29 +116,33 @@ class Flags:
         return {field.name for field in dataclasses.fields(cls) if "free" in field.metadata}
 
     @classmethod
+    def _defaults(cls, field: dataclasses.Field[Any]) -> list[str]:
+        """A setting's default and its overrides, for --help."""
+        unset = field.default is None or field.default is False
+        return ([] if unset else [str(field.default)]) + [
+            f"{values[field.name]} for {' '.join(map(str, conditions.values()))}"
+            for conditions, values in cls.OVERRIDES
+            if field.name in values
+        ]
+
+    @classmethod
     def parser(cls, description: str | None) -> Parser:
         parser = Parser(description)
         parser.argument_default = argparse.SUPPRESS
         for field in dataclasses.fields(cls):
-            rules, kind = field.metadata, (*typing.get_args(field.type), field.type)[0]
-            options: dict[str, Any] = {"type": kind if kind in (int, float) else str}
-            options |= {"choices": rules.get("choices"), "nargs": "+" if "many" in rules else None}
-            defaults = (
-                [] if field.default in (None, "") or field.default is False else [field.default]
-            )
-            defaults += [
-                f"{values[field.name]} for {' '.join(map(str, conditions.values()))}"
-                for conditions, values in cls.OVERRIDES
-                if field.name in values
-            ]
-            help = rules["help"] + (f" (default: {'; '.join(map(str, defaults))})" * bool(defaults))
+            rules, kind, defaults = field.metadata, _kind(field), cls._defaults(field)
             names = [f"--{name}" for name in (field.name, rules.get("alias")) if name]
-            if kind is not bool:
-                parser.add_argument(*names, help=help, **options)
-                continue
-            parser.add_argument(*names, help=help, action="store_true")
-            if defaults:  # it can be on without being asked for
-                parser.add_argument(f"--no_{field.name}", dest=field.name, action="store_false")
+            help = rules["help"]
+            if defaults:
+                help += f" (default: {'; '.join(defaults)})"
+            if kind is bool:
+                parser.add_argument(*names, help=help, action="store_true")
+                if defaults:  # it can be on without being asked for
+                    parser.add_argument(f"--no_{field.name}", dest=field.name, action="store_false")
+            else:
+                options: dict[str, Any] = {"type": kind if kind in (int, float) else str}
+                options["nargs"] = "+" if "many" in rules else None
+                parser.add_argument(*names, help=help, choices=rules.get("choices"), **options)
         return parser
 
     @classmethod
@@ -99,11 +154,12 @@ class Flags:
     def resolve(cls, given: dict[str, Any], **facts: Any) -> Self:
         """Complete the given settings with defaults. Overrides may depend on `facts` too."""
         values = {field.name: field.default for field in dataclasses.fields(cls)}
-        for name in given.keys() - values.keys():
-            near = "".join(f"; is it {n}?" for n in difflib.get_close_matches(name, values, 1))
-            raise UserError(f"there is no setting {name}{near}")
-        known = values | given | facts
+        if unknown := sorted(given.keys() - values.keys()):
+            near = difflib.get_close_matches(unknown[0], values, 1)
+            hint = f"; is it {near[0]}?" if near else ""
+            raise UserError(f"there is no setting {unknown[0]}{hint}")
         for conditions, defaults in cls.OVERRIDES:
+            known = values | given | facts
             if all(known.get(name) == value for name, value in conditions.items()):
                 values |= defaults
         return cls(**values | given)
@@ -116,7 +172,13 @@ class DataFlags(Flags):
     dataset: Any = flag("cifar10", f"{', '.join(NAMED_SETS)}, a folder of images or an .npz file")
     data: str = flag("data", "where named data sets are kept", free=True)
     max_images: int | None = flag(None, "use a class-balanced subset of each split", low=2)
-    image_size: int | None = flag(None, "resize the images' shorter side to this", low=8)
+    image_size: int | None = flag(None, "resize the images' shorter side to this", low=8, high=4096)
+    legacy: str = flag(
+        "none",
+        "draw the splits, or also read the files, as evnas 0.1 did; its runs imply this",
+        choices=("none", "split", "all"),
+        absent="all",
+    )
     eval_batch_size: int | None = flag(
         None, "images a batch outside training (default: to suit the device)", low=1, free=True
     )
@@ -127,8 +189,10 @@ class DataFlags(Flags):
         super().__post_init__()
         # Absolute paths, so that a run resumes from any directory.
         self.data = str(Path(self.data).expanduser().resolve())
-        if isinstance(self.dataset, str) and self.dataset not in (*NAMED_SETS, IN_MEMORY):
-            self.dataset = str(Path(self.dataset).expanduser().resolve())
+        if isinstance(name := self.dataset, str):
+            own = name in _OWN_FOLDER_FIRST and os.path.exists(name)
+            if own or name not in (*NAMED_SETS, IN_MEMORY):
+                self.dataset = str(Path(name).expanduser().resolve())
 
 
 @dataclass
@@ -136,6 +200,7 @@ class RunFlags(DataFlags):
     """What all scripts that train have in common. Each gives its own recipe as the defaults."""
 
     no_flip: bool = flag(False, "never mirror images, as digits and text require")
+    no_crop: bool = flag(False, "never shift images: their rows have a meaning", absent=False)
     cutout: bool = flag(False, "blank a random square of each training image")
     cutout_length: int | None = flag(None, "its side (default: half the image's)", low=0)
     batch_size: int = flag(64, "images a training step, over all processes", low=2)
@@ -155,16 +220,29 @@ class RunFlags(DataFlags):
         free=True,
     )
     backend: str = flag(
-        "auto", "plain runs the modules as they are written", choices=("auto", "plain"), free=True
+        "auto",
+        "plain runs the modules as they are written",
+        choices=("auto", "plain"),
+        free=True,
+        absent="auto",
     )
     seed: int = flag(0, "seeds the weights, batches and breeding", low=0)
-    save: str | None = flag(None, "the run's folder (default: a new one under runs/)", free=True)
-    resume: str | None = flag(None, "continue the run in this folder", free=True)
+    save: str | None = flag(
+        None, "the run's folder (default: a new one under runs/)", free=True, path=True
+    )
+    resume: str | None = flag(
+        None,
+        "continue the run in this folder; with the same --save, start it if need be",
+        free=True,
+        path=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.no_amp:
             self.precision = "float32"
+        if isinstance(self.dataset, str) and self.dataset in ("mnist", "svhn"):
+            self.no_flip = True
 
     def stored(self) -> dict[str, Any]:
         """The settings as plain data."""
@@ -172,29 +250,72 @@ class RunFlags(DataFlags):
         return vars(self) | {"dataset": dataset}
 
     @classmethod
+    def _continues(cls, given: dict[str, Any]) -> bool:
+        """With one folder as --save and --resume, a job that is started again finds its run."""
+        if not given.get("resume"):
+            return False
+        folder = _folder(given["resume"])
+        may_start = given.get("save") and _folder(given["save"]).resolve() == folder.resolve()
+        return not may_start or (folder / "config.json").exists()
+
+    @classmethod
     def resumed(cls, script: str, given: dict[str, Any]) -> Self:
         """The settings of the run in given['resume']. The other given ones must agree with them."""
-        folder = Path(given["resume"])
+        folder = _folder(given["resume"])
+        if given.get("save") and _folder(given["save"]).resolve() != folder.resolve():
+            raise UserError(f"--save contradicts --resume: the run continues in {folder}")
+        before = cls._recorded(script, folder)
+        # A run goes on with the kind of device it had. Under torchrun each process picks its own.
+        if parallel.world_size() > 1:
+            before["device"] = (before["device"] or "").partition(":")[0] or None
+        before |= {"gpu": None, "device": None if "gpu" in given else before["device"]}
+        if "precision" in given:
+            before["no_amp"] = False
+        settings = cls.resolve(before | given)
+        for name, now in settings.stored().items():
+            was = before[name]
+            if name in ("epochs", "generations") and now < was:
+                raise UserError(f"--{name} {now} contradicts {folder}, which has {was} already")
+            if name in given.keys() & cls._fixed() and was != now:
+                raise UserError(f"--{name} {now} contradicts {folder}, which has {was}")
+        return settings
+
+    @classmethod
+    def _recorded(cls, script: str, folder: Path) -> dict[str, Any]:
         config = utils.read_json(path) if (path := folder / "config.json").is_file() else None
         if not isinstance(config, dict) or "script" not in config:
             raise UserError(f"--resume {folder} holds no run: it has no config.json of evnas")
         utils.check_format(config, path)
         if config["script"] != script:
-            other = utils.command(config["script"], "--resume", folder)
+            other = utils.command(str(config["script"]), "--resume", folder)
             raise UserError(f"{folder} holds another script's run; use: {other}")
-        if given.get("save") and Path(given["save"]).resolve() != folder.resolve():
-            raise UserError(f"--save contradicts --resume: the run continues in {folder}")
-        fields = dataclasses.fields(cls)
-        before = {f.name: config.get(f.name, f.metadata.get("absent", f.default)) for f in fields}
-        # A run goes on with the kind of device it had. Under torchrun each process picks its own.
-        device = (
-            config["device"].partition(":")[0] if parallel.world_size() > 1 else config["device"]
-        )
-        before |= {"gpu": None, "device": None if "gpu" in given else device}
-        if "precision" in given:
-            before["no_amp"] = False
-        settings = cls.resolve(before | given)
-        for name in (f.name for f in fields if f.name not in cls.free()):
-            if (now := settings.stored()[name]) != before[name]:
-                raise UserError(f"--{name} {now} contradicts {folder}, which has {before[name]}")
+        settings = {}
+        for field in dataclasses.fields(cls):
+            name, rules = field.name, field.metadata
+            if name not in config and "absent" not in rules and "free" not in rules:
+                raise UserError(f"{path} has been edited: it lacks {name}")
+            settings[name] = value = config.get(name, rules.get("absent", field.default))
+            if value is None and _kind(field) is field.type and field.type in (int, float, str):
+                raise UserError(f"{path} has been edited: its {name} is empty")
+            if field.type is Any and not isinstance(value, str | list | None):
+                raise UserError(f"{path} has been edited: {name} must be text, not {value!r}")
+            if value is not None and (rule := _broken_rule(field, _plain(field, value))):
+                raise UserError(f"{path} has been edited: {name} must be {rule}, not {value!r}")
         return settings
+
+    @classmethod
+    def _fixed(cls) -> set[str]:
+        """The settings that a run keeps to its end."""
+        return {field.name for field in dataclasses.fields(cls)} - cls.free() - utils._AMENDABLE
+
+    def _open(
+        self, folder: utils.RunFolder, device: torch.device, data: str
+    ) -> AbstractContextManager[Any]:
+        """folder.open, for these settings."""
+        stored = self.stored()
+        from_python = stored["dataset"] == IN_MEMORY or stored != vars(self)
+        return folder.open(stored, device, data, self._fixed(), from_python)
+
+
+def _folder(name: str | Path) -> Path:
+    return Path(os.path.expanduser(name))

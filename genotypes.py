@@ -5,9 +5,12 @@ An individual is an array of genes, the papers' alpha: a row per edge, a column 
 
     cell = derive(np.random.rand(2, 14, 8))
     assert parse(str(cell)) == cell
+
+For another supernet's alpha, pass `primitives`: the names of its columns, in its own order.
 """
 
 import ast
+import contextlib
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,10 +29,20 @@ PRIMITIVES = [
     "dil_conv_5x5",
 ]
 PRIMITIVES_201 = ["none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3"]
-_UNSEARCHED = ["sep_conv_7x7", "conv_7x1_1x7"]  # NASNet and AmoebaNet use them
+# What a written cell may hold, whatever is being searched. NASNet and AmoebaNet use the last two.
+_BUILT_IN = (*PRIMITIVES, *PRIMITIVES_201, "sep_conv_7x7", "conv_7x1_1x7")
+_MOST_NODES = 100
+_Names = Sequence[str] | None
+# What a paper, a web page or a word processor makes of quotes and spaces.
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\xa0\u2009\u202f", "''''   ", "\u200b")
 
-# Each row's (source state, target state).
-EDGES = [(source, target) for target in range(2, 6) for source in range(target)]
+
+def _edges(nodes: int) -> list[tuple[int, int]]:
+    """Each row's (source state, target state), in a DARTS cell. States 0 and 1 are its inputs."""
+    return [(source, target) for target in range(2, 2 + nodes) for source in range(target)]
+
+
+EDGES = _edges(4)
 EDGES_201 = [(source, target) for target in range(1, 4) for source in range(target)]
 
 
@@ -62,49 +75,83 @@ def _as_genes(alpha: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return alpha
 
 
-def _kept(alpha: np.ndarray) -> list[list[tuple[int, int]]]:
-    """The 8 kept (row, column) of the normal and of the reduction cell, stronger edge first."""
-    alpha = _as_genes(alpha, (2, len(EDGES), len(PRIMITIVES)))
+def _kept(alpha: np.ndarray, names: Sequence[str]) -> list[list[tuple[int, int]]]:
+    """The kept (row, column) of the normal and of the reduction cell, stronger edge first."""
+    rows = np.shape(alpha)[1:2]
+    nodes = next((n for n in range(1, 20) if rows == (len(_edges(n)),)), 4)
+    edges = _edges(nodes)
+    alpha = _as_genes(alpha, (2, len(edges), len(names)))
     # Edges compete after the softmax, `none` included; raw values would rank them otherwise.
     # Summing in sorted order lets rows with the same values tie exactly.
     weights = np.exp(alpha - alpha.max(-1, keepdims=True))
     weights /= np.sort(weights).sum(-1, keepdims=True)
-    weights[..., [name == "none" for name in PRIMITIVES]] = -1
+    weights[..., [name == "none" for name in names]] = -1
     kept = []
     for matrix in weights:
         strongest = np.argsort(-matrix.max(-1), kind="stable").tolist()
-        by_node = [[row for row in strongest if EDGES[row][1] == node] for node in range(2, 6)]
+        by_node = [[row for row in strongest if edges[row][1] == 2 + n] for n in range(nodes)]
         kept.append([(row, int(matrix[row].argmax())) for rows in by_node for row in rows[:2]])
     return kept
 
 
-def derive(alpha: np.ndarray) -> Genotype:
-    """The cell of a 2x14x8 array: each node keeps its two strongest edges."""
-    normal, reduce = (
-        [(PRIMITIVES[column], EDGES[row][0]) for row, column in kept] for kept in _kept(alpha)
-    )
-    return Genotype(normal, [2, 3, 4, 5], reduce, [2, 3, 4, 5])
+def derive(alpha: np.ndarray, primitives: _Names = None) -> Genotype:
+    """The cell of a 2 x edges x operations array: each node keeps its two strongest edges."""
+    names = primitives or PRIMITIVES
+    kept = _kept(alpha, names)
+    nodes = len(kept[0]) // 2
+    edges, concat = _edges(nodes), range(2, 2 + nodes)
+    normal, reduce = ([(names[column], edges[row][0]) for row, column in one] for one in kept)
+    return Genotype(normal, list(concat), reduce, list(concat))
 
 
-def decode(alpha: np.ndarray, k: float = 1.0) -> np.ndarray:
+def decode(alpha: np.ndarray, k: float = 1.0, primitives: _Names = None) -> np.ndarray:
     """k where the derived cell has an operation, else 0. The supernet still takes the softmax."""
     decoded = np.zeros(np.shape(alpha))
-    for matrix, kept in zip(decoded, _kept(alpha), strict=True):
+    for matrix, kept in zip(decoded, _kept(alpha, primitives or PRIMITIVES), strict=True):
         for row, column in kept:
             matrix[row, column] = k
     return decoded
 
 
-def derive_201(alpha: np.ndarray) -> Genotype201:
-    """The cell of a 6x5 array: each edge's strongest operation, which may be `none`."""
-    alpha = _as_genes(alpha, (len(EDGES_201), len(PRIMITIVES_201)))
-    return Genotype201(tuple(PRIMITIVES_201[column] for column in alpha.argmax(-1)))
+def derive_201(alpha: np.ndarray, primitives: _Names = None) -> Genotype201:
+    """The cell of a 6 x operations array: each edge's strongest, which may be `none`."""
+    names = primitives or PRIMITIVES_201
+    alpha = _as_genes(alpha, (len(EDGES_201), len(names)))
+    return Genotype201(tuple(names[column] for column in alpha.argmax(-1)))
 
 
-def decode_201(alpha: np.ndarray, k: float = 1.0) -> np.ndarray:
-    """`decode` for a 6x5 array."""
-    alpha = _as_genes(alpha, (len(EDGES_201), len(PRIMITIVES_201)))
+def decode_201(alpha: np.ndarray, k: float = 1.0, primitives: _Names = None) -> np.ndarray:
+    """`decode` for such an array."""
+    alpha = _as_genes(alpha, (len(EDGES_201), len(primitives or PRIMITIVES_201)))
     return k * np.eye(alpha.shape[-1])[alpha.argmax(-1)]
+
+
+def encode(cell: Cell, primitives: _Names = None) -> np.ndarray:
+    """Genes from which this cell derives. A ValueError says why there are none."""
+    names = list(primitives or (PRIMITIVES_201 if isinstance(cell, Genotype201) else PRIMITIVES))
+    for *_, op in connections(cell):
+        if op not in names:
+            raise ValueError(f"{op} is not among the searched operations")
+    if isinstance(cell, Genotype201):
+        return np.eye(len(names))[[names.index(op) for op in cell.ops]]
+    edges = _edges(max(len(cell.normal), len(cell.reduce)) // 2)
+    genes = np.zeros((2, len(edges), len(names)))
+    for n, (kind, source, target, op) in enumerate(connections(cell)):
+        row = edges.index((source, target))
+        # A node's second entry is a little weaker, which keeps the two in their order.
+        genes[int(kind == "reduce"), row, names.index(op)] = 1 - 1e-9 * (n % 2)
+    if [*map(list, derive(genes, names))] != [*map(list, cell)]:
+        raise ValueError("a searched node reads two different states, and joins the output")
+    return genes
+
+
+def nested(cell: Genotype) -> Genotype:
+    """The cell as pt.darts writes it, with a list of two entries for each node."""
+
+    def by_node(entries: list[tuple[str, int]]) -> Any:
+        return [list(entries[n : n + 2]) for n in range(0, len(entries), 2)]
+
+    return cell._replace(normal=by_node(cell.normal), reduce=by_node(cell.reduce))
 
 
 def connections(cell: Cell) -> list[tuple[str, int, int, str]]:
@@ -118,25 +165,56 @@ def connections(cell: Cell) -> list[tuple[str, int, int, str]]:
     ]
 
 
-def parse(text: str) -> Cell:
+def is_dead(cell: Cell) -> bool:
+    """Whether no path leads from a cell's input to its output. Its network can only guess."""
+
+    def reaches(kind: str, inputs: set[int], outputs: Sequence[int]) -> bool:
+        for its_kind, source, target, op in connections(cell):  # in the order of their targets
+            if its_kind == kind and source in inputs and op != "none":
+                inputs.add(target)
+        return not inputs.isdisjoint(outputs)
+
+    if isinstance(cell, Genotype201):
+        return not reaches("normal", {0}, [3])
+    normal = reaches("normal", {0, 1}, cell.normal_concat)
+    return not (normal and reaches("reduce", {0, 1}, cell.reduce_concat))
+
+
+def parse(text: str, any_operation: bool = False) -> Cell:
     """Read a cell of either space. Nothing is evaluated; a ValueError names the faulty entry."""
-    text = text.strip()
+    text = text.translate(_TYPOGRAPHY).strip()
+    known = None if any_operation else _known_operations()
     if text.startswith("|"):
-        return _parse_201(text)
+        return _parse_201(text, known)
     try:
         call = ast.parse(text, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ValueError(f"malformed cell: {getattr(error, 'msg', 'cannot be read')}") from None
     if not (isinstance(call, ast.Call) and ast.unparse(call.func).split(".")[-1] == "Genotype"):
         raise ValueError("malformed cell: expected Genotype(normal=...) or |operation~0|+...")
-    names = [*Genotype._fields[: len(call.args)], *(str(word.arg) for word in call.keywords)]
-    values = [*call.args, *(word.value for word in call.keywords)]
+    # AutoDL's cells have further fields, which a DARTS cell leaves empty.
+    words = [w for w in call.keywords if w.arg in Genotype._fields or not _is_none(w.value)]
+    names = [*Genotype._fields[: len(call.args)], *(str(word.arg) for word in words)]
+    values = [*call.args, *(word.value for word in words)]
     if sorted(names) != sorted(Genotype._fields) or len(values) != len(names):
         raise ValueError(
             f"malformed cell: expected {', '.join(Genotype._fields)}; found {', '.join(names)}"
         )
     fields = {name: _literal(name, value) for name, value in zip(names, values, strict=True)}
-    return Genotype(*_checked("normal", fields), *_checked("reduce", fields))
+    return Genotype(*_checked("normal", fields, known), *_checked("reduce", fields, known))
+
+
+def _known_operations() -> list[str]:
+    names = [*_BUILT_IN, *PRIMITIVES, *PRIMITIVES_201]
+    with contextlib.suppress(ImportError):  # this file also works alone, and without torch
+        from operations import OPS
+
+        names += OPS
+    return list(dict.fromkeys(names))
+
+
+def _is_none(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None
 
 
 def _literal(name: str, node: ast.expr) -> Any:
@@ -150,7 +228,9 @@ def _literal(name: str, node: ast.expr) -> Any:
         raise ValueError(f"malformed cell: {name} is not a plain list") from None
 
 
-def _checked(kind: str, fields: dict[str, Any]) -> tuple[list[tuple[str, int]], list[int]]:
+def _checked(
+    kind: str, fields: dict[str, Any], known: _Names
+) -> tuple[list[tuple[str, int]], list[int]]:
     entries, concat = fields[kind], fields[f"{kind}_concat"]
     if not isinstance(entries, list | tuple):
         raise ValueError(f"malformed cell: {kind} is not a list of (operation, input)")
@@ -160,11 +240,13 @@ def _checked(kind: str, fields: dict[str, Any]) -> tuple[list[tuple[str, int]], 
         where = f"{kind} entry {i}, {entry!r}"
         if not (_is_pair(entry) and isinstance(entry[0], str) and type(entry[1]) is int):
             raise ValueError(f"malformed cell: {where}, is not an (operation, input) pair")
-        _check_operation(entry[0], PRIMITIVES + _UNSEARCHED, where)
+        _check_operation(entry[0], known, where)
         if not 0 <= entry[1] < 2 + i // 2:
             raise ValueError(f"malformed cell: {where}, must read a state from 0 to {1 + i // 2}")
     if not entries or len(entries) % 2:
         raise ValueError(f"malformed cell: {kind} has {len(entries)} entries; a node takes two")
+    if len(entries) > 2 * _MOST_NODES:
+        raise ValueError(f"{kind} has {len(entries) // 2} nodes; the limit is {_MOST_NODES}")
     # A reduction cell's inputs are larger than its nodes, so they cannot join its output.
     states = range(2 if kind == "reduce" else 0, 2 + len(entries) // 2)
     if not (
@@ -183,12 +265,12 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) == 2
 
 
-def _check_operation(name: str, known: list[str], where: str) -> None:
-    if name not in known:
+def _check_operation(name: str, known: _Names, where: str) -> None:
+    if known and name not in known:
         raise ValueError(f"unknown operation {name!r} in {where}; there are {', '.join(known)}")
 
 
-def _parse_201(text: str) -> Genotype201:
+def _parse_201(text: str, known: _Names) -> Genotype201:
     nodes = [node.strip("|").split("|") for node in re.sub(r"\s", "", text).split("+")]
     if (sizes := [len(node) for node in nodes]) != [1, 2, 3]:
         raise ValueError(f"malformed cell: its nodes have {sizes} entries instead of [1, 2, 3]")
@@ -199,7 +281,7 @@ def _parse_201(text: str) -> Genotype201:
             op, _, written_source = entry.partition("~")
             if written_source != str(source):
                 raise ValueError(f"malformed cell: {where} should end in ~{source}")
-            _check_operation(op, PRIMITIVES_201, where)
+            _check_operation(op, known, where)
             ops.append(op)
     return Genotype201(tuple(ops))
 
@@ -343,3 +425,8 @@ PC_DARTS_ImageNet = Genotype(
 # fmt: on
 
 PUBLISHED = {name: cell for name, cell in globals().items() if isinstance(cell, Genotype)}
+
+# A basic residual block, as NAS-Bench-201 writes it: what a search has to beat.
+ResNet = Genotype201(
+    ("nor_conv_3x3", "none", "nor_conv_3x3", "skip_connect", "none", "skip_connect")
+)

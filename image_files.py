@@ -1,32 +1,39 @@
-"""Reading users' images: folders of files, .npz arrays and Dataset objects.
+"""Reading users' images: files and arrays, which formats/ finds, and Dataset objects.
 
 Each becomes a `Catalog`, which knows every image's class but reads none until asked. An image is
 a (channels, height, width) tensor of bytes, or of floats in which 1 is white.
 """
 
+import collections
+import hashlib
 import math
 import os
-import unicodedata
-import zipfile
-import zlib
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 
+from formats import Found, arrays, folders, legacy, tree
 from utils import UserError
 
-_EXTENSIONS = tuple(
-    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm".split()
-)
 _FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"]  # not EPS: it is a program
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_UPRIGHT = {  # for each of EXIF's orientations
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _Share = Callable[[int, int], float]  # of an image's height and width, how much detail is needed
 
 
@@ -54,17 +61,40 @@ class Source:
     def subset(self, chosen: np.ndarray) -> "Source":
         return Source(self.name, self.items, self.labels[chosen], self.indices[chosen])
 
+    def _paths(self) -> list[str]:
+        items = [self.items[n] for n in self.indices] if isinstance(self.items, list) else []
+        return [item for item in items if isinstance(item, str)]
+
+    def _names(self) -> np.ndarray:
+        """A number for each image that no other image affects: from its file's name, or itself."""
+        stems = (os.path.splitext(os.path.basename(path))[0] for path in self._paths())
+        numbers = [_digest(tree.text(stem).encode()) for stem in stems]
+        return np.array(numbers, np.int64) if numbers else self._contents()
+
+    def _contents(self) -> np.ndarray:
+        """A number by which each image is known again, wherever it has moved."""
+        if paths := self._paths():
+            return np.array([_digest(Path(path).read_bytes()) for path in paths], np.int64)
+        return np.array([_digest(self[n].numpy().tobytes()) for n in range(len(self))], np.int64)
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
+
 
 @dataclass
 class Catalog:
     classes: list[str]
     splits: dict[str, Source]  # train, and perhaps val and test
+    left_out: list[str] = field(default_factory=list)
+    scale: str | None = None  # of its arrays, if it has any: see formats/arrays.py
+    drawn: bool = False  # whether its test images were drawn from among the others
 
 
 def catalog(where: str, splits: dict[str, tuple[Any, Any]], names: Any = None) -> Catalog:
     """From each split's (items, labels). `names` names the labels 0, 1, ... if they are numbers."""
     found = {split: _plain_labels(y, f"{where} ({split})") for split, (_, y) in splits.items()}
-    values = sorted(set(found["train"]))
+    values = sorted(set(found["train" if "train" in found else "test"]))
     for split, (items, _) in splits.items():
         if len(items) != len(found[split]) or not len(items):
             counts = f"{len(items)} images and {len(found[split])} labels"
@@ -72,7 +102,7 @@ def catalog(where: str, splits: dict[str, tuple[Any, Any]], names: Any = None) -
         for value in sorted(set(found[split]) ^ set(values), key=str):
             has, lacks = ("train", split) if value in values else (split, "train")
             raise UserError(f"{where}: class {value!r} is in the {has} split but not in {lacks}")
-    if len(values) < 2:
+    if len(values) < 2 and "train" in splits:
         raise UserError(f"{where} has only class {values[0]!r}; at least two are needed")
     number = {value: n for n, value in enumerate(values)}
     sources = {
@@ -85,6 +115,19 @@ def catalog(where: str, splits: dict[str, tuple[Any, Any]], names: Any = None) -
         for split, (items, _) in splits.items()
     }
     return Catalog([str(value if names is None else names[value]) for value in values], sources)
+
+
+def _catalog(where: object, found: Found, to_test: bool = False, names: Any = None) -> Catalog:
+    """`to_test`: only the images to test on, which without a split for that are all of them."""
+    splits = found.splits
+    if to_test and splits:
+        splits = {"test": next(splits[name] for name in ("test", "val", "train") if name in splits)}
+    elif "train" not in splits:
+        raise UserError(f"{where} has {' and '.join(splits) or 'no'} images but no train split")
+    result = catalog(str(where), splits, names)
+    result.left_out, result.scale = found.left_out, found.scale
+    result.drawn = to_test and list(found.splits) == ["train"]
+    return result
 
 
 def _plain_labels(labels: Any, where: str) -> list[Any]:
@@ -100,92 +143,19 @@ def _plain_labels(labels: Any, where: str) -> list[Any]:
     return (np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y).ravel().tolist()
 
 
-def _visible(folder: Path) -> list[Path]:
-    entries = (p for p in folder.iterdir() if not p.name.startswith((".", "__MACOSX", "@eaDir")))
-    return sorted(entries, key=_name)
-
-
-def _name(path: Path) -> str:
-    """As text, with each accent in one form whichever system saved it."""
-    return unicodedata.normalize("NFC", os.fsencode(path.name).decode(errors="replace"))
-
-
 def image_paths(folder: Path) -> list[str]:
     """The image files in and under a folder, in a fixed order."""
-    paths = []
-    for path in _visible(folder):
-        if path.is_dir():
-            paths += image_paths(path)
-        elif path.name.lower().endswith(_EXTENSIONS):
-            paths.append(str(path))
-    return paths
+    return tree.Folder(folder).images
 
 
 def from_folder(root: Path) -> Catalog:
-    """root/CLASS/..., or root/train/CLASS/... with perhaps val/ and test/ beside it."""
-
-    def listing(folder: Path) -> tuple[list[str], list[str]]:
-        paths, labels = [], []
-        for class_folder in filter(Path.is_dir, _visible(folder)):
-            if not (found := image_paths(class_folder)):
-                raise UserError(
-                    f"class {_name(class_folder)!r} is empty: no images in {class_folder}"
-                )
-            paths += found
-            labels += [_name(class_folder)] * len(found)
-        if not paths:
-            raise UserError(f"{folder} has no class folders: put images in {folder / 'CLASS'}/")
-        return paths, labels
-
-    folders = [p for p in _visible(root) if p.is_dir()]
-    splits = {_SPLITS[p.name.lower()]: p for p in folders if p.name.lower() in _SPLITS}
-    # A train/ with no folders in it, among other classes, holds pictures of trains.
-    if "train" not in splits or (
-        len(splits) < len(folders) and not any(map(Path.is_dir, _visible(splits["train"])))
-    ):
-        if splits and len(splits) == len(folders):
-            raise UserError(f"{root} has {' and '.join(splits)} images but no train/ folder")
-        splits = {"train": root}
-    return catalog(str(root), {split: listing(folder) for split, folder in splits.items()})
+    """In any of the layouts of formats/folders.py."""
+    return _catalog(root, folders.read(root, math.inf))
 
 
 def from_npz(path: Path, memory: float) -> Catalog:
-    """x_train and y_train, with perhaps x_val, y_val, x_test and y_test."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(entry.file_size for entry in archive.infolist())
-        if size <= memory:
-            with np.load(path, allow_pickle=False) as file:
-                arrays = {k.lower(): file[k] for k in file if k.lower().startswith(("x_", "y_"))}
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
-        raise UserError(f"cannot read {path} as an .npz of plain arrays: {error}") from None
-    if size > memory:
-        raise UserError(
-            f"{path} unpacks to {size / 1e9:.1f} GB, and {memory / 1e9:.1f} GB fit in memory; "
-            "save its images as files, which --image_size and --max_images reduce as they are read"
-        )
-    splits = {}
-    for name, split in _SPLITS.items():
-        keys = [f"x_{name}", f"y_{name}"]
-        if missing := [key for key in keys if key not in arrays]:
-            if name == "train" or len(missing) == 1:
-                raise UserError(f"{path} has no array {' or '.join(missing)}")
-            continue
-        x, y = (arrays[key] for key in keys)
-        if x.ndim not in (3, 4) or x.dtype.kind not in "buif" or not x.size:
-            raise UserError(f"{path}: {keys[0]} is not images of numbers: {x.dtype} {x.shape}")
-        splits[split] = x, y
-    # Byte values often come as wider integers or as floats. The training images decide.
-    train = splits["train"][0]
-    if train.dtype != np.uint8 and train.min() >= 0 and 1 < train.max() <= 255:
-        splits = {split: (_from_byte_scale(x), y) for split, (x, y) in splits.items()}
-    return catalog(str(path), splits)
-
-
-def _from_byte_scale(x: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        as_bytes = x.astype(np.uint8)
-    return as_bytes if (as_bytes == x).all() else x.astype(np.float32) / 255
+    """x_train and y_train, with perhaps those of val and test, under these or other usual names."""
+    return _catalog(path, arrays.from_npz(path, memory))
 
 
 class _ImagesOf:
@@ -199,19 +169,22 @@ class _ImagesOf:
         return self.dataset[n][0]
 
 
-def from_dataset(dataset: Any) -> Catalog:
+def from_dataset(dataset: Any, to_test: bool = False) -> Catalog:
     """A map-style Dataset of (image, label), or a dict of them by split name."""
     datasets = dataset if isinstance(dataset, dict) else {"train": dataset}
-    if "train" not in datasets or datasets.keys() - _SPLITS.keys():
+    if (
+        not (to_test or "train" in datasets)
+        or not datasets
+        or datasets.keys() - legacy.SPLITS.keys()
+    ):
         raise UserError("a dict of Datasets needs 'train', and may have 'val' and 'test'")
-    splits = {
-        _SPLITS[name]: (_ImagesOf(d), np.array([np.asarray(d[n][1]) for n in range(len(d))]))
+    splits: dict[str, tuple[Any, Any]] = {
+        legacy.SPLITS[name]: (_ImagesOf(d), np.array([np.asarray(d[n][1]) for n in range(len(d))]))
         for name, d in datasets.items()
     }
-    numbered = splits["train"][1].dtype.kind == "i"
-    return catalog(
-        "the Dataset", splits, getattr(datasets["train"], "classes", None) if numbered else None
-    )
+    images, labels = splits.get("train") or next(iter(splits.values()))
+    names = getattr(images.dataset, "classes", None) if labels.dtype.kind == "i" else None
+    return _catalog("the Dataset", Found(splits), to_test, names)
 
 
 def read_image(path: str, header_only: bool = False, share: _Share | None = None) -> Any:
@@ -220,8 +193,7 @@ def read_image(path: str, header_only: bool = False, share: _Share | None = None
         with Image.open(path, formats=_FORMATS) as image:
             if share and image.format in ("JPEG", "MPO"):
                 width, height = image.size
-                turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-                needed = share(width, height) if turned else share(height, width)
+                needed = share(width, height) if _orientation(image) > 4 else share(height, width)
                 image.draft(None, (math.ceil(needed * width), math.ceil(needed * height)))
             pixels = None if header_only else _pixels(image)
     except Exception as error:  # a damaged file can raise anything
@@ -229,8 +201,28 @@ def read_image(path: str, header_only: bool = False, share: _Share | None = None
     return None if pixels is None else _checked(pixels, path)
 
 
+def _losses(paths: list[str]) -> list[str]:
+    """What reading these files leaves out, by their headers."""
+    counts: collections.Counter[str] = collections.Counter()
+    for path in (path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))):
+        with suppress(Exception), Image.open(path, formats=_FORMATS) as image:  # see read_image
+            deep = image.mode[0] not in "IF" and bool(re.search(";16[BLN]", str(image.tile)))
+            counts["the lower 8 of 16 bits in {:,} colour images"] += deep
+            counts["{:,} further pages or frames"] += getattr(image, "n_frames", 1) - 1
+    return [what.format(count) for what, count in counts.items() if count]
+
+
+def _orientation(image: Image.Image) -> int:
+    with suppress(Exception):  # malformed EXIF can raise anything, and the picture is still good
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _UPRIGHT:
+            return int(orientation)
+    return 1
+
+
 def _pixels(image: Image.Image) -> Tensor:
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()  # which turns a TIFF upright
+    if (orientation := _orientation(image)) > 1:
+        image = image.transpose(_UPRIGHT[orientation])
     if image.mode[0] in "IF":  # 16-bit integers, or floats
         deep = torch.from_numpy(np.array(image, np.float32))[None]
         return deep if image.mode == "F" else deep / 65535
@@ -244,7 +236,7 @@ def _pixels(image: Image.Image) -> Tensor:
 def as_image(image: Any, name: str) -> Tensor:
     """From a PIL image, or an array or tensor with its channels first, last or absent."""
     if isinstance(image, Image.Image):
-        return _checked(_pixels(ImageOps.exif_transpose(image)), name)  # which copies it
+        return _checked(_pixels(image), name)
     x = image.detach().cpu() if isinstance(image, Tensor) else np.asarray(image)
     if isinstance(x, np.ndarray):
         x = torch.from_numpy(np.array(x, np.uint8 if x.dtype == np.uint8 else np.float32))

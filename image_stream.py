@@ -3,7 +3,6 @@
 Memory holds the list of files and a few batches a worker, whatever the size of the data set.
 """
 
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,12 +19,13 @@ import parallel
 import utils
 from backends import threads
 from flags import DataFlags
+from formats import summary
 from image_data import Augmentation, Data, Spec
 from image_files import Source
 from utils import UserError
 
 ZOOM = 256 / 224
-_Key = tuple[int, int, bool | None]  # an image, a seed, and whether it may flip; None in a test
+_Key = tuple[int, int, Augmentation | None]  # an image, a seed, and None in a test
 _JITTER = [0.6, 1.4], [0.6, 1.4], [0.6, 1.4], [-0.2, 0.2]  # brightness, contrast, saturation, hue
 
 
@@ -36,15 +36,15 @@ class _Reader(Dataset[tuple[Tensor, int]]):
         self.source, self.spec = source, spec
 
     def __getitem__(self, key: _Key) -> tuple[Tensor, int]:
-        n, seed, flip = key
-        if flip is None:
+        n, seed, augmentation = key
+        if augmentation is None:
             image = self.spec.prepare(self.source._read(n, self.spec._share))
         else:
             with torch.random.fork_rng(devices=[]):
-                image = self._augmented(n, utils.mix_seed(n, seed), flip)
+                image = self._augmented(n, utils.mix_seed(n, seed), augmentation)
         return image, int(self.source.labels[n])
 
-    def _augmented(self, n: int, seed: int, flip: bool) -> Tensor:
+    def _augmented(self, n: int, seed: int, augmentation: Augmentation) -> Tensor:
         from torchvision.transforms import v2  # slow to import, and only this needs it
 
         def box(height: int, width: int) -> tuple[int, int, int, int]:  # top, left and sides
@@ -58,10 +58,14 @@ class _Reader(Dataset[tuple[Tensor, int]]):
             return max(a / b for a, b in zip(sides, box(height, width)[2:], strict=True))
 
         ops, (channels, *sides) = v2.functional, self.spec.shape
-        image = self.source._read(n, share if self.spec.draft else None)
-        image = ops.resized_crop(image, *box(*image.shape[1:]), sides)
+        if augmentation.crop:
+            image = self.source._read(n, share if self.spec.draft else None)
+            image = ops.resized_crop(image, *box(*image.shape[1:]), sides)
+        else:
+            torch.default_generator.manual_seed(seed)
+            image = self.spec.prepare(self.source._read(n, self.spec._share))
         image = image_files.with_channels(image, channels)
-        image = image.flip(2) if torch.rand(1) < 0.5 * flip else image
+        image = image.flip(2) if torch.rand(1) < 0.5 * augmentation.flip else image
         if len(image) not in (1, 3) or image.is_floating_point():  # jitter is for photographs
             return image
         order, *amounts = v2.ColorJitter.get_params(*_JITTER)
@@ -125,8 +129,8 @@ class Stream:
         self, source: Source, spec: Spec, device: torch.device, workers: int | None
     ) -> None:
         self.source, self.spec, self.device = source, spec, device
-        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        self.workers = min(8, cores) if workers is None else workers
+        self.labels = torch.from_numpy(source.labels)
+        self.workers = min(8, parallel._cores()) if workers is None else workers
         if self.workers and device.type == "cpu":  # or our threads would spin on their cores
             threads.sleep_when_waiting()
         self._idle: list[Any] = []  # loaders: a second one starts only if two passes overlap
@@ -147,10 +151,12 @@ class Stream:
     def batches(
         self, indices: list[Tensor], augmentation: Augmentation | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        seed, flip = int(torch.randint(2**31, ())), augmentation.flip if augmentation else None
+        seed = int(torch.randint(2**31, ()))
         torch.empty((), dtype=torch.long).random_()  # so that released runs keep their cutouts
         loader = self._idle.pop() if self._idle else self._loader()
-        loader.batch_sampler.batches = ([(n, seed, flip) for n in i.tolist()] for i in indices)
+        loader.batch_sampler.batches = (
+            [(n, seed, augmentation) for n in i.tolist()] for i in indices
+        )
         moments = self.spec.moments(self.device)
         try:
             for batch in loader:
@@ -176,9 +182,8 @@ def load(
 ) -> Data:
     """Open a data set for streaming. Every file's header is checked; the rest, when it is read."""
     found = image_data.open_splits(flags, device)
-    found.splits.pop("val", None)
-    sources = found.splits.values()
-    paths = [s.items[n] for s in sources if isinstance(s.items, list) for n in s.indices]
+    seen, sources = image_data._for_training(flags, found), found.splits.values()
+    paths = [path for source in sources for path in source._paths()]
     share = paths[parallel.rank() :: parallel.world_size()]
     for path in utils.Progress("checking the files")(share, len(share)):
         image_files.read_image(path, header_only=True)
@@ -187,14 +192,18 @@ def load(
             for n in range(len(source)):
                 source[n]
 
-    examples = image_data.sample(found.splits["train"])  # in full: they are in the fingerprint
-    side = flags.image_size or 224
-    shape = (channels or (3 if paths else len(examples[0])), side, side)
+    train, side = found.splits["train"], flags.image_size or 224
+    shape = (channels or (3 if paths else len(train[0])), side, side)
     mean, std = named_sets.NORMALISATION["darts", "imagenet"]
     spec = Spec(found.classes, shape, mean, std, ZOOM, getattr(flags, "draft", False))
+    examples = [spec.prepare(x).clone() for x in image_data._examples(train)]
+    pixels = torch.stack([image_files.as_float(x) for x in examples])
     if shape[0] != 3 or any(x.is_floating_point() for x in examples):
-        pixels = torch.stack([image_files.as_float(spec.prepare(x)) for x in examples])
         spec.mean, spec.std = image_data.measure(pixels)
+    spec.scale = image_data._scale(found, pixels)
     image_data.describe(flags, found, spec, ", cropped and resized as they are read")
+    summary.warn("train", pixels, spec.mean, spec.std)
     splits = {name: Stream(source, spec, device, workers) for name, source in found.splits.items()}
-    return Data(spec, splits, image_data.fingerprint(found, [x.numpy() for x in examples]))
+    content = (x.numpy() for x in image_data._examples(train))
+    fingerprint = image_data.fingerprint(image_data._as_fingerprinted(flags, found), content)
+    return Data(spec, splits, fingerprint, seen=seen)

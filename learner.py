@@ -6,10 +6,11 @@ Nothing in a loop waits for the device. Each returns a tensor, which is read onc
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import parallel
@@ -96,6 +97,7 @@ class Learner:
             steps[-2:] = [torch.cat(steps[-2:])]
         return steps
 
+    @utils._if_out_of_memory("raise --accumulate or, in a new run, lower --batch_size")
     def train_epoch(
         self,
         images: Any,
@@ -120,7 +122,10 @@ class Learner:
         length = (
             min(images.spec.shape[1:]) // 2 if flags.cutout_length is None else flags.cutout_length
         )
-        batches = images.batches(parts, Augmentation(not flags.no_flip, length * flags.cutout))
+        augmentation = Augmentation(
+            not flags.no_flip, length if flags.cutout else 0, not flags.no_crop
+        )
+        batches = images.batches(parts, augmentation)
         step = self._step_for(loss_of, replay=settings is not None)
         settings = settings or range(len(steps))
         total, scalar = torch.zeros((), device=self.device), self.backend.scalar
@@ -175,8 +180,10 @@ class Learner:
         """An epoch's loss as a number. Stop, before a checkpoint is replaced, if it diverged."""
         state = [x for x in self.net.state_dict().values() if x.is_floating_point()]
         if not (loss + nn.utils.get_total_norm(state, math.inf)).isfinite():
-            mixed = "" if self.dtype == torch.float32 else ", or continue with --no_amp"
-            raise UserError(f"the loss diverged: start anew with a lower --learning_rate{mixed}")
+            mixed = "" if self.dtype == torch.float32 else ", or with --no_amp"
+            raise utils._DeadEnd(
+                f"the loss diverged: start anew with a lower --learning_rate{mixed}"
+            )
         return loss.item()
 
     def state_dict(self) -> dict[str, Any]:
@@ -195,6 +202,7 @@ class Learner:
 
 
 @torch.no_grad()
+@utils._if_out_of_memory("lower --eval_batch_size")
 def count_correct(
     logits_of: Callable[[Tensor], Tensor], images: Any, indices: Tensor, batch_size: int
 ) -> Tensor:
@@ -207,11 +215,49 @@ def count_correct(
     return hits
 
 
-def accuracy(net: nn.Module, images: Any, batch_size: int | None) -> dict[str, float]:
-    """A stand-alone network's top1 and, above five classes, top5. The processes share the split."""
+class _Outcomes(NamedTuple):
+    """What a network made of each image of a split."""
+
+    labels: np.ndarray
+    predicted: np.ndarray
+    among_five: np.ndarray
+    loss: np.ndarray
+
+    def top(self, classes: int) -> dict[str, float]:
+        hits = {"top1": self.labels == self.predicted, "top5": self.among_five}
+        names = ["top1", "top5"] if classes > 5 else ["top1"]
+        return {name: 100 * int(hits[name].sum()) / len(self.labels) for name in names}
+
+    def per_class(self) -> dict[int, float]:
+        """The accuracy of each class that has images. Their mean is the balanced accuracy."""
+        counts = np.bincount(self.labels)
+        hits = np.bincount(self.labels, self.labels == self.predicted)
+        return {int(n): float(100 * hits[n] / counts[n]) for n in np.flatnonzero(counts)}
+
+    def balanced(self) -> float:
+        return float(np.mean([*self.per_class().values()]))
+
+
+@torch.no_grad()
+@utils._if_out_of_memory("lower --eval_batch_size")
+def _outcomes(net: nn.Module, images: Any, batch_size: int | None) -> _Outcomes:
+    """Of a stand-alone network. The processes share the split."""
     mine = torch.arange(len(images)).tensor_split(parallel.world_size())[parallel.rank()]
     batch_size = eval_batch_size(batch_size, images.device, images.spec.shape)
+    batches = list(mine.split(batch_size)) if len(mine) else []
+    rows, done = torch.zeros(len(images), 4, device=images.device), int(mine[:1].sum())
     net.eval()
-    hits = parallel.total(count_correct(lambda x: net(x)[0], images, mine, batch_size))
-    top1, top5 = (100 * count / len(images) for count in hits.tolist())
-    return {"top1": top1} | ({"top5": top5} if len(images.spec.classes) > 5 else {})
+    for x, labels in images.batches(batches):
+        logits = net(x)[0]
+        best = logits.topk(min(5, logits.shape[1])).indices
+        loss = F.cross_entropy(logits, labels, reduction="none")
+        columns = labels, best[:, 0], (best == labels[:, None]).any(1), loss
+        rows[done : done + len(x)] = torch.stack([column.float() for column in columns], 1)
+        done += len(x)
+    found = parallel.total(rows).cpu().numpy().T
+    return _Outcomes(found[0].astype(int), found[1].astype(int), found[2] > 0, found[3])
+
+
+def accuracy(net: nn.Module, images: Any, batch_size: int | None) -> dict[str, float]:
+    """A stand-alone network's top1 and, above five classes, top5."""
+    return _outcomes(net, images, batch_size).top(len(images.spec.classes))

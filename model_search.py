@@ -7,12 +7,12 @@ This is the plain definition, in which every layer runs as a module. `Network` h
 dict keys.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from torch import Tensor, nn
 
-from genotypes import EDGES, EDGES_201, PRIMITIVES, PRIMITIVES_201
+from genotypes import EDGES_201, PRIMITIVES, PRIMITIVES_201, _edges
 from operations import OPS, ResidualBlock, Zero, concat, preprocess, stem
 
 
@@ -31,7 +31,7 @@ class MixedNodes(nn.Module):
 
     def __init__(
         self,
-        names: list[str],
+        names: Sequence[str],
         edges: list[tuple[int, int]],
         C: int,
         reduction: bool = False,
@@ -71,9 +71,16 @@ class MixedNodes(nn.Module):
 
 class _Cell(MixedNodes):
     def __init__(
-        self, C_prev_prev: int, C_prev: int, C: int, reduction: bool, reduction_prev: bool
+        self,
+        names: Sequence[str],
+        nodes: int,
+        C_prev_prev: int,
+        C_prev: int,
+        C: int,
+        reduction: bool,
+        reduction_prev: bool,
     ) -> None:
-        super().__init__(PRIMITIVES, EDGES, C, reduction, pool_bn=True)
+        super().__init__(names, _edges(nodes), C, reduction, pool_bn=True)
         self.preprocess0 = preprocess(C_prev_prev, C, reduction_prev, affine=False)
         self.preprocess1 = preprocess(C_prev, C, False, affine=False)
 
@@ -85,16 +92,27 @@ class _Cell(MixedNodes):
 class Network(nn.Module):
     """The DARTS-space supernet. The papers' has C = 16 and 8 layers."""
 
-    def __init__(self, C: int, num_classes: int, layers: int, in_channels: int = 3) -> None:
+    def __init__(
+        self,
+        C: int,
+        num_classes: int,
+        layers: int,
+        in_channels: int = 3,
+        primitives: Sequence[str] | None = None,
+        nodes: int = 4,
+    ) -> None:
         super().__init__()
+        names = primitives or PRIMITIVES
         self.stem = stem(in_channels, 3 * C)
         self.cells = nn.ModuleList()
         C_prev_prev, C_prev, reduction_prev = 3 * C, 3 * C, False
         for i in range(layers):
             reduction = i in (layers // 3, 2 * layers // 3)
             C *= 2 if reduction else 1
-            self.cells.append(_Cell(C_prev_prev, C_prev, C, reduction, reduction_prev))
-            C_prev_prev, C_prev, reduction_prev = C_prev, 4 * C, reduction
+            self.cells.append(
+                _Cell(names, nodes, C_prev_prev, C_prev, C, reduction, reduction_prev)
+            )
+            C_prev_prev, C_prev, reduction_prev = C_prev, nodes * C, reduction
         self.classifier = nn.Linear(C_prev, num_classes)
 
     def forward(self, images: Tensor, alpha: Tensor) -> Tensor:
@@ -106,8 +124,8 @@ class Network(nn.Module):
 
 
 class _Cell201(MixedNodes):
-    def __init__(self, C: int) -> None:
-        super().__init__(PRIMITIVES_201, EDGES_201, C)
+    def __init__(self, names: Sequence[str], C: int) -> None:
+        super().__init__(names, EDGES_201, C)
 
     def forward(self, x: Tensor, weights: Tensor) -> Tensor:
         return self.mix([x], weights)[-1]
@@ -116,13 +134,21 @@ class _Cell201(MixedNodes):
 class Network201(nn.Module):
     """The NAS-Bench-201 supernet, with a 6x5 alpha. The papers' has C = 16 and 5 cells a stage."""
 
-    def __init__(self, C: int, num_classes: int, num_cells: int, in_channels: int = 3) -> None:
+    def __init__(
+        self,
+        C: int,
+        num_classes: int,
+        num_cells: int,
+        in_channels: int = 3,
+        primitives: Sequence[str] | None = None,
+    ) -> None:
         super().__init__()
+        names = primitives or PRIMITIVES_201
         self.stem = stem(in_channels, C)
-        self.cells = nn.ModuleList(_Cell201(C) for _ in range(num_cells))
+        self.cells = nn.ModuleList(_Cell201(names, C) for _ in range(num_cells))
         for width in (C, 2 * C):
             self.cells.append(ResidualBlock(width))
-            self.cells.extend(_Cell201(2 * width) for _ in range(num_cells))
+            self.cells.extend(_Cell201(names, 2 * width) for _ in range(num_cells))
         self.lastact = nn.Sequential(nn.BatchNorm2d(4 * C), nn.ReLU())
         self.classifier = nn.Linear(4 * C, num_classes)
 

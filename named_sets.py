@@ -1,4 +1,4 @@
-"""The data sets that go by a name: CIFAR-10, CIFAR-100, ImageNet16-120 and `shapes`."""
+"""The data sets that go by a name: torchvision's, ImageNet16-120 and `shapes`."""
 
 from pathlib import Path
 from typing import Any
@@ -30,19 +30,45 @@ SIZES = {
     "cifar100": (100, 32),
     "imagenet16-120": (120, 16),
     "shapes": (10, 16),
+    "mnist": (10, 28),
+    "fashionmnist": (10, 28),
+    "svhn": (10, 32),
 }
 SIZES["imagenet"] = 1000, 224
+_GREY = ("mnist", "fashionmnist")
 CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
 def open_named(name: str, root: Path) -> Catalog:
     if name == "shapes":
         return _shapes()
+    if name in (*_GREY, "svhn"):
+        return _digits_or_fashion(name, root)
     return _imagenet16(root) if name == "imagenet16-120" else _cifar(name, root)
 
 
+def _digits_or_fashion(name: str, root: Path) -> Catalog:
+    from torchvision import datasets
+
+    try:
+        if name == "svhn":
+            parts = [datasets.SVHN(root, split, download=True) for split in ("train", "test")]
+            train, test = ((part.data, part.labels) for part in parts)
+        else:
+            kind = datasets.MNIST if name == "mnist" else datasets.FashionMNIST
+            parts = [kind(root, train, download=True) for train in (True, False)]
+            train, test = ((part.data.numpy(), part.targets.numpy()) for part in parts)
+    except ImportError:
+        raise UserError("svhn's files need one more package: pip install scipy") from None
+    except Exception as error:  # from the network, the archive or the check
+        why = " ".join(str(error).split())
+        raise UserError(f"cannot fetch {name} into {root} through torchvision: {why}") from None
+    names = parts[0].classes if name == "fashionmnist" else None
+    return image_files.catalog(name, {"train": train, "test": test}, names)
+
+
 def _cifar(name: str, root: Path) -> Catalog:
-    from torchvision import datasets  # slow to import, and only CIFAR needs it
+    from torchvision import datasets  # slow to import
 
     kind = datasets.CIFAR10 if name == "cifar10" else datasets.CIFAR100
     # torchvision checks each file's MD5 before it unpickles it. Damaged files are left as they are.

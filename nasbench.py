@@ -9,8 +9,6 @@ NATS-tss-v1_0-3ffb9-simple. Only reports read it: no search ever does.
 
 import bz2
 import collections
-import csv
-import io
 import math
 import statistics
 from collections.abc import Sequence
@@ -21,6 +19,7 @@ import cell_files
 import genotypes
 import utils
 from flags import Parser
+from formats import tables
 from genotypes import Cell
 from spaces import space_of
 from utils import UserError
@@ -38,6 +37,13 @@ _NATS_GLOBALS = {"collections.OrderedDict": collections.OrderedDict} | {
     name: target
     for name, target in utils.NUMPY_GLOBALS.items()
     if name.endswith(("dtype", "scalar"))
+}
+_WANTED = "use the unpacked folder NATS-tss-v1_0-3ffb9-simple, or a CSV"
+_OTHER_DOWNLOADS = {  # by the end of their names
+    ".pth": "NAS-Bench-201's first release, a pickle of many gigabytes",
+    ".pbz2": "one compressed pickle of NATS-Bench",
+    ".pickle": "one pickle of NATS-Bench",
+    ".tar": "an archive that is still packed",
 }
 
 
@@ -64,44 +70,40 @@ def _read_nats_entry(path: Path) -> dict[str, float]:
         raise UserError(f"{path} is not an entry of NATS-Bench's topology space") from None
 
 
-def _percentage(text: str, where: str) -> float:
+def _number(text: str) -> float:
     try:
-        value = float(text.replace(",", ".").removesuffix("%"))
+        return float(text.replace(",", ".").removesuffix("%"))
     except ValueError:
-        value = math.nan
-    if not 0 <= value <= 100:
+        return math.nan
+
+
+def _percentage(text: str, where: str) -> float:
+    if not 0 <= (value := _number(text)) <= 100:
         raise UserError(f"{where} is {text!r}, not a percentage")
     return value
 
 
 def _read_csv(path: Path) -> dict[str, dict[str, float]]:
-    text = utils.read_text(path).strip()
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)  # a spreadsheet's, by its locale
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        lines = [(reader.line_num, [field.strip() for field in line]) for line in reader]
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}") from None
-    header = [name.lower() for name in lines[0][1]] if lines else []
+    lines = tables.read(path)
+    headers = [[name.lower() for name in line] for _, line in lines[:20]] or [[]]
+    start = next((n for n, names in enumerate(headers) if "arch" in names), 0)  # below any title
+    header, lines = headers[start], lines[start + 1 :]
     names = [name for name in header if name]
     if "arch" not in names or len(set(names)) < len(names):
         raise UserError(f"{path} needs a column named arch, and no name twice; it has {names[:10]}")
-    numbered = {  # a column in which nothing begins like a number holds remarks
-        name
-        for _, line in lines[1:]
-        for name, field in zip(header, line, strict=False)
-        if field[:1].isdigit()
-    }
+    numeric = set()  # a column in which most entries are no numbers holds remarks
+    for n, name in enumerate(header):
+        values = [_number(line[n]) for _, line in lines if line[n:] and line[n]]
+        if 2 * sum(map(math.isnan, values)) <= len(values) and name not in tables.INDEX_COLUMNS:
+            numeric.add(name)
     rows: dict[str, dict[str, float]] = {}
-    for number, line in lines[1:]:
+    for number, line in lines:
         where = f"{path}, line {number}"
-        if not any(line):
-            continue
         if len(line) < len(names) or any(line[len(header) :]):
             raise UserError(f"{where} has {len(line)} fields for {len(header)} columns")
-        fields = {name: field for name, field in zip(header, line, strict=False) if name}
+        fields = dict(zip(header, line, strict=False))
         cell = str(cell_files.parse(fields.pop("arch", ""), where))
-        fields = {name: x for name, x in fields.items() if x and name in numbered}
+        fields = {name: x for name, x in fields.items() if x and name in numeric}
         row = {name: _percentage(x, f"{where}: {name}") for name, x in fields.items()}
         if rows.setdefault(cell, row) != row:
             raise UserError(f"{where} repeats a cell, with other accuracies")
@@ -112,14 +114,21 @@ def _read_csv(path: Path) -> dict[str, dict[str, float]]:
 
 class Table:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
         self._rows: dict[str, Any]  # a cell's accuracies or, in the download, the file of them
+        sizes = f"{self.path} is NATS-Bench's size space, which has widths and no cells: {_WANTED}"
+        if self.path.name.startswith("NATS-sss"):
+            raise UserError(sizes)
         if self.path.is_dir():
             meta = _unpickle(self.path / "meta.pickle.pbz2")
             if not isinstance(meta, dict) or not meta.get("meta_archs"):
                 raise UserError(f"{self.path} is not NATS-Bench's topology space")
+            if ":" in str(meta["meta_archs"][0]):
+                raise UserError(sizes)
             archs = enumerate(meta["meta_archs"])
             self._rows = {arch: self.path / f"{n:06}.pickle.pbz2" for n, arch in archs}
+        elif what := _OTHER_DOWNLOADS.get(self.path.suffix.lower()):
+            raise UserError(f"{self.path} is {what}: {_WANTED}")
         else:
             self._rows = _read_csv(self.path)
 
@@ -145,7 +154,8 @@ class Table:
 
     def report(self, cell: Cell) -> str:
         """The cell's accuracies and ranks, as lines of text."""
-        lines = [f"trained, according to {self.path}:"]
+        trained = "trained for 200 epochs" if self.path.is_dir() else "trained"
+        lines = [f"{trained}, according to {self.path}:"]
         for column, value in self.accuracies(cell).items():
             lines.append(f"  {column}: {value:.2f} %")
             if not self.path.is_dir():
@@ -160,12 +170,7 @@ class Table:
         if path.exists():
             raise UserError(f"{path} exists already")
         cells = utils.Progress("reading the table")(self._rows, len(self._rows))
-        rows = [{"arch": cell, **self.accuracies(cell)} for cell in cells]
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)))
-        writer.writeheader()
-        writer.writerows(rows)
-        utils.write_atomically(path, text.getvalue().encode())
+        tables.write(path, [{"arch": cell, **self.accuracies(cell)} for cell in cells])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -177,9 +182,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         wanted.add_argument("--csv", type=Path, help="write the whole table to this file")
         args = parser.parse_args(argv)
         if args.csv:
-            Table(args.table).write_csv(args.csv)
+            Table(args.table).write_csv(args.csv.expanduser())
         else:
-            print(Table(args.table).report(cell_files.load(args.cell)))
+            utils.say(Table(args.table).report(cell_files.load(args.cell)))
 
 
 if __name__ == "__main__":

@@ -17,12 +17,16 @@ def dissimilarity(first: Architecture, second: Architecture) -> float:
 
 
 def novelty(
-    population: Sequence[Architecture], archive: Iterable[Architecture], k: int = 5
+    population: Sequence[Architecture],
+    archive: Iterable[Architecture],
+    k: int = 5,
+    survivors: int = 0,
 ) -> np.ndarray:
     """Equation 3: each member's mean dissimilarity to its k nearest neighbours.
 
     The neighbours are the other members and the whole archive. As in the authors' program, one
-    that is in both counts twice, and a member's own archived copy counts at distance 0.
+    that is in both counts twice. The first `survivors` members were archived when they were
+    born, and are no neighbours of their own.
     """
     pool = [*population, *archive]
     rows: list[int] = []
@@ -37,8 +41,11 @@ def novelty(
     common, size = has[: len(population)] @ has.T, has.sum(1, float)  # common: (members, pool)
     distance = 1 - common / (size[: len(population), None] + size - common)
     np.fill_diagonal(distance, np.inf)
-    k = min(k, len(pool) - 1)
-    return np.sort(distance)[:, :k].sum(1) / max(k, 1)
+    for to_archive in distance[:survivors, len(population) :]:
+        to_archive[np.flatnonzero(to_archive == 0)[:1]] = np.inf
+    nearest = np.sort(distance)[:, :k]
+    found = np.isfinite(nearest)  # there may be fewer than k
+    return np.where(found, nearest, 0).sum(1) / np.maximum(found.sum(1), 1)
 
 
 class Archive(set[frozenset[Hashable]]):

@@ -1,21 +1,39 @@
-"""Sharing work among the processes that torchrun starts. In a single process, all is a no-op."""
+"""Sharing work, and the machine, with other processes. Without torchrun, most is a no-op."""
 
+import errno
+import math
 import os
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import timedelta
+from pathlib import Path
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_ALONE = ContextVar("alone", default=False)
+
 
 def rank() -> int:
-    return int(os.environ.get("RANK", "0"))
+    return 0 if _ALONE.get() else int(os.environ.get("RANK", "0"))
 
 
 def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
+    return 1 if _ALONE.get() else int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Within this, each process works on a task of its own, as if there were no others."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
 
 
 @contextmanager
@@ -48,6 +66,14 @@ def total(x: Tensor) -> Tensor:
     return x
 
 
+def _gather(value: Any) -> list[Any]:
+    """Every process's value."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def sum_gradients(parameters: Iterable[Tensor]) -> None:
     """In one message. Unlike DistributedDataParallel, it minds no unused weights in a cell."""
     if world_size() > 1:
@@ -68,3 +94,55 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
 def _assign(tensors: list[Tensor], flat: Tensor) -> None:
     for x, part in zip(tensors, flat.split([x.numel() for x in tensors]), strict=True):
         x.copy_(part.view(x.shape))
+
+
+def _group_limits(controller: str, *names: str, root: Path = Path("/")) -> Iterator[list[str]]:
+    """The words in these files of this job's cgroup and of those above it, in version 1 or 2."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and controller not in controllers.split(","):
+                continue
+            for level in Path(group), *Path(group).parents:
+                folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+                files = [folder / name for name in names if (folder / name).is_file()]
+                words = " ".join(file.read_text() for file in files).split()
+                if words and words[0].isdecimal():  # else there is no limit
+                    yield words
+
+
+def _neighbours() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def _cores() -> int:
+    """This process's share of the cores that its job may use."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    quotas = _group_limits("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    cores = [math.ceil(int(words[0]) / int(words[-1])) for words in quotas]
+    return min([allowed, *cores]) // _neighbours()
+
+
+def _memory() -> float:
+    """This process's share of the bytes that its job may use."""
+    groups = _group_limits("memory", "memory.max", "memory.limit_in_bytes")
+    limits = [math.inf, *(int(words[0]) for words in groups)]
+    if hasattr(os, "sysconf"):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return min(limits) / _neighbours()
+
+
+def _lock(file: IO[bytes]) -> bool:
+    """False if another process has it. The system frees it when this one ends, however it ends."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # the other errors are of file systems that have no locks
+        return error.errno not in (errno.EACCES, errno.EAGAIN)
+    return True

@@ -1,16 +1,266 @@
-"""How well a fitness ranks cells whose trained accuracy is known: Kendall's tau, with intervals."""
+"""Ranking cells by training them: a search's finalists, and how well a fitness foretells that."""
 
+import itertools
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
+import genotypes
 import image_data
+import learner
 import model
+import novelty
+import parallel
 import utils
+from backends import Backend
 from fitness import FITNESS
 from genotypes import Cell
+from image_data import Data, Images
 from search_flags import SearchFlags
-from spaces import SPACES
+from spaces import Sizes
+from trainer import Trainer, TrainFlags
+
+_Member = dict[str, Any]
+# Each round's share of the steps, its seeds, and the share of all finalists that goes on from it.
+_ROUNDS = [(1 / 4, [0], 1 / 2), (1 / 2, [1], 1 / 4), (1, [2, 3, 4], 0)]
+_STAGES = 8  # of a finalist's schedule, each at one learning rate
+_VALIDATION_IMAGES = 4000
+_MARGIN = 1.5  # standard errors, by which a finalist must beat the fast pick
+
+
+def _cell(member: _Member) -> Cell:
+    return genotypes.parse(member["genotype"], any_operation=True)
+
+
+def _items(member: _Member) -> frozenset[Any]:
+    return frozenset(genotypes.connections(_cell(member)))
+
+
+def _living(members: list[_Member]) -> list[_Member]:
+    return [member for member in members if not genotypes.is_dead(_cell(member))]
+
+
+def _distinct(members: list[_Member]) -> list[_Member]:
+    """One member for each cell, fittest first."""
+    found: dict[frozenset[Any], _Member] = {}
+    for member in sorted(members, key=lambda member: -member["fitness"]):
+        found.setdefault(_items(member), member)
+    return list(found.values())
+
+
+def _shortlist(front: list[_Member], history: list[dict[str, Any]], count: int) -> list[_Member]:
+    """The fittest of the front, the rest of it, and then others that the search has met.
+
+    Each place goes to the cell most unlike those chosen. The first places are open only to the
+    fittest, and the last to all.
+    """
+    latest = {member["genotype"]: member for line in history for member in line["population"]}
+    chosen = {_items(front[0]): front[0]}
+    for members in front, _distinct(_living([*latest.values()])):
+        pool = {items: member for member in members if (items := _items(member)) not in chosen}
+        places = min(count - len(chosen), len(pool))
+        for place in range(1, places + 1):
+            eligible = list(pool)[: math.ceil(len(pool) * place / places)]
+            items = max(eligible, key=lambda a: min(novelty.dissimilarity(a, b) for b in chosen))
+            chosen[items] = pool.pop(items)
+    return list(chosen.values())
+
+
+def _halved(images: Images) -> Images:
+    parts = images.pixels.split(1024)
+    pixels = torch.cat([F.avg_pool2d(part.float(), 2).to(part.dtype) for part in parts])
+    spec = replace(images.spec, shape=tuple(pixels.shape[1:]))
+    return Images(pixels, images.labels, spec, images.device)
+
+
+class _Finals:
+    """Successive halving: finalists are trained alone, and the validation images choose.
+
+    `trainings` holds the (loss, top-1) of each training that is done, and is filled in here.
+    """
+
+    def __init__(
+        self,
+        flags: SearchFlags,
+        data: Data,
+        device: torch.device,
+        shortlist: list[_Member],
+        trainings: dict[str, Any],
+    ) -> None:
+        self.flags, self.space, self.device = flags, flags._space, device
+        self.trainings, self.backend = trainings, flags.backend
+        self.train, self.val = data.splits["train"], data.splits["val"]
+        self.classes = len(data.spec.classes)
+        self.steps = flags.finalist_steps or min(500, 25 * -(-len(self.train) // flags.batch_size))
+        final = Sizes(self.space, self.classes, data.final_shape)
+        self.finalists = [
+            member | model.sizes(final._network(_cell(member)), data.final_shape)
+            for member in shortlist
+        ]
+        self.width, self.depth = self.space.final_size
+        self._shrink(_cell(max(self.finalists, key=lambda member: member["madds"])))
+        self.val = image_data._Subset(self.val, torch.arange(len(self.val))[:_VALIDATION_IMAGES])
+        # In --preset own, the fast pick stays to the end.
+        self.kept = self.finalists[:1] if flags.preset == "own" else []
+        self.seconds, self.steps_done, self.steps_left = 0.0, 0, 0
+
+    def _shrink(self, largest: Cell) -> None:
+        """Until the largest finalist is within the budget: the width, the images, the depth."""
+        least_depth = 3 if self.space.depth_flag == "layers" else 1
+        while True:
+            shape = self.train.spec.shape
+            net = self.space.network(self.width, self.classes, self.depth, False, largest, shape[0])
+            if model.count_madds(net, shape) <= 1e6 * (self.flags.finalist_madds or math.inf):
+                return
+            if self.width > 8:
+                self.width = max(8, self.width // 16 * 8)
+            elif min(shape[1:]) >= 28:
+                self.train, self.val = _halved(self.train), _halved(self.val)
+            elif self.depth > least_depth:
+                self.depth -= 1
+            else:
+                return
+
+    def decide(self, save: Callable[[], None]) -> dict[str, Any]:
+        """The winner's entries of result.json. `save` is called after every training."""
+        _, height, width = self.train.spec.shape
+        utils.say(
+            f"\ntraining {len(self.finalists)} finalists with {self.width} channels and "
+            f"--{self.space.depth_flag} {self.depth}, on {height}x{width} pixels, "
+            f"for up to {self.steps} steps"
+        )
+        running = self.finalists
+        for number, (share, seeds, _) in enumerate(_ROUNDS):
+            last = number == len(_ROUNDS) - 1
+            if not last and len(running) <= self._places(number):
+                continue
+            self.steps_left = self._planned(number, len(running))
+            self._round(running, math.ceil(share * self.steps), seeds, save)
+            running = running if last else self._cut(running, self._places(number))
+        winner, verdict = self._winner(running)
+        ranked = sorted(
+            self.finalists,
+            key=lambda m: (m is not winner, -m["steps"], -m["seeds"], -m["val_top1"]),
+        )
+        return winner | {"finalists": ranked, "verdict": verdict}
+
+    def _places(self, number: int) -> int:
+        return max(2, math.ceil(len(self.finalists) * _ROUNDS[number][2]))
+
+    def _planned(self, first: int, running: int) -> int:
+        """The steps of this round and the later ones."""
+        counts = [running, *map(self._places, range(first, len(_ROUNDS) - 1))]
+        rounds = zip(counts, _ROUNDS[first:], strict=True)
+        return sum(
+            n * len(seeds) * math.ceil(share * self.steps) for n, (share, seeds, _) in rounds
+        )
+
+    def _round(
+        self, running: list[_Member], steps: int, seeds: list[int], save: Callable[[], None]
+    ) -> None:
+        size = f"{self.width}x{self.depth}@{self.train.spec.shape[1]}"
+        jobs = {
+            f"{member['genotype']} {size} {steps} {seed}": (member, seed)
+            for member, seed in itertools.product(running, seeds)
+        }
+        waiting = [key for key in jobs if key not in self.trainings]
+        self.steps_left -= steps * (len(jobs) - len(waiting))
+        while waiting:  # each process takes one
+            now, waiting = waiting[: parallel.world_size()], waiting[parallel.world_size() :]
+            start, mine = time.perf_counter(), {}
+            for key in now[parallel.rank() : parallel.rank() + 1]:
+                with parallel._alone():
+                    mine[key] = self._train(*jobs[key], steps)
+            for done in parallel._gather(mine):
+                self.trainings.update(done)
+            save()
+            self.seconds += time.perf_counter() - start
+            self.steps_done += steps * len(now)
+            self.steps_left -= steps * len(now)
+            left = utils.duration(self.seconds / self.steps_done * self.steps_left)
+            for key in now:
+                number, top1 = self.finalists.index(jobs[key][0]) + 1, self.trainings[key][1]
+                utils.say(f"finalist {number}, {steps} steps: val top-1 {top1:.1f} %; {left} left")
+        for member in running:
+            loss, top1 = np.array([self.trainings[k] for k in jobs if jobs[k][0] is member]).T
+            member |= {"steps": steps, "seeds": len(seeds), "val_loss": float(loss.mean())}
+            member["val_top1"] = float(top1.mean())
+            if len(seeds) > 1:
+                member["val_deviation"] = float(top1.std(ddof=1))
+
+    def _train(self, member: _Member, seed: int, steps: int) -> list[float]:
+        """By train_final.py's recipe, on a schedule of this many steps."""
+        flags, stages = self.flags, min(_STAGES, steps)
+        shared = "batch_size", "accumulate", "precision", "no_flip", "no_crop"
+        settings = {name: getattr(flags, name) for name in shared}
+        settings |= {"init_channels": self.width, self.space.depth_flag: self.depth}
+        settings |= {"arch": member["genotype"], "epochs": stages, "backend": self.backend}
+        settings["seed"] = utils.mix_seed(flags.seed, seed)
+        recipe = TrainFlags.resolve(settings, space=self.space.name)
+        trainer = Trainer(recipe, Data(self.train.spec, {"train": self.train}, ""), self.device)
+        trainer.images_an_epoch, trainer.progress.told = steps // stages * flags.batch_size, True
+        if type(trainer.backend) is Backend:  # the fast path has failed its check: say so once
+            self.backend = "plain"
+        for stage in range(stages):
+            trainer.train_epoch(stage)
+        outcomes = learner._outcomes(trainer.backend, self.val, flags.eval_batch_size or 128)
+        worst = 10 * math.log(self.classes)  # stands for a training that has diverged
+        return [float(np.fmin(outcomes.loss.mean(), worst)), outcomes.top(self.classes)["top1"]]
+
+    def _sampling_error(self, top1: float) -> float:
+        return math.sqrt(top1 * (100 - top1) / len(self.val))
+
+    def _cut(self, running: list[_Member], places: int) -> list[_Member]:
+        """By validation loss, which tells cells apart earlier than accuracy does."""
+        chance = 100 * int(self.val.labels.bincount().max()) / len(self.val)
+        early = running[0]["steps"] < self.steps / 2
+        if early and max(m["val_top1"] for m in running) < chance + 3 * self._sampling_error(
+            chance
+        ):
+            return running  # none has begun to learn
+        return sorted(running, key=lambda m: (m not in self.kept, m["val_loss"]))[:places]
+
+    def _winner(self, running: list[_Member]) -> tuple[_Member, str]:
+        best = max(running, key=lambda member: member["val_top1"])
+        if not self.kept:
+            return best, "The first did best on the validation images."
+        if best is (fast := self.kept[0]):
+            return fast, "The fast pick stays: it did best on the validation images."
+        variance = np.mean([member["val_deviation"] ** 2 for member in running])
+        of_seeds = math.sqrt(2 * variance / best["seeds"])
+        noise = _MARGIN * math.hypot(of_seeds, self._sampling_error(best["val_top1"]))
+        lead = best["val_top1"] - fast["val_top1"]
+        figures = f"it is {lead:.1f} points behind the best, and the noise is {noise:.1f}"
+        if lead > noise:
+            return best, f"The fast pick is replaced: {figures}."
+        return fast, f"The fast pick stays: {figures}."
+
+
+def _table(members: list[_Member]) -> str:
+    """Numbered rows, with a column for each figure."""
+
+    def entry(name: str, value: float | None) -> str:
+        if value is None:
+            return ""
+        if name in ("params", "madds"):
+            return utils._millions(value)
+        return f"{value:.3g} ms" if name == "latency" else f"{value:.4g}"
+
+    names = list(dict.fromkeys(name for m in members for name in m if name != "genotype"))
+    rows = [["", *names]]
+    rows += [[str(n), *(entry(x, m.get(x)) for x in names)] for n, m in enumerate(members, 1)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = ["cell", *(member["genotype"] for member in members)]
+    return "\n".join(
+        "  ".join([*map(str.rjust, row, widths), cell])
+        for row, cell in zip(rows, cells, strict=True)
+    )
 
 
 def kendall_tau(a: np.ndarray, b: np.ndarray) -> float:
@@ -35,7 +285,7 @@ def compare(fitness: np.ndarray, params: np.ndarray, truth: np.ndarray) -> dict[
 
 def measure(flags: SearchFlags, state: Any, cells: list[Cell]) -> tuple[np.ndarray, np.ndarray]:
     """The cells' fitness, as a search would give it from this checkpoint, and parameter counts."""
-    device, space = utils.choose_device(flags.gpu, flags.device), SPACES[flags.space]
+    device, space = utils.choose_device(flags.gpu, flags.device), flags._space
     data = image_data.load(flags, device, flags.space, flags.train_portion)
     fitness = FITNESS[flags.fitness](flags, data, device)
     fitness.scoring = utils.Progress("scoring the sample")

@@ -1,8 +1,8 @@
 """Each search space as one object, which the scripts are handed, and size limits within it."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -44,49 +44,50 @@ def _network_201(
     return model.Network201(C, num_classes, depth, cell, in_channels)
 
 
-def _encode(cell: genotypes.Genotype) -> np.ndarray:
-    genes = np.zeros(DARTS.gene_shape)
-    for kind, source, target, op in genotypes.connections(cell):
-        if (source, target) in genotypes.EDGES and op in genotypes.PRIMITIVES:
-            row = genotypes.EDGES.index((source, target))
-            genes[int(kind == "reduce"), row, genotypes.PRIMITIVES.index(op)] = 1
-    if set(genotypes.connections(genotypes.derive(genes))) != set(genotypes.connections(cell)):
-        raise UserError(f"the supernet does not contain {cell}")
+def _encode(primitives: list[str], rows: tuple[int, ...], cell: Cell) -> np.ndarray:
+    try:
+        if (genes := genotypes.encode(cell, primitives)).shape[:-1] != rows:
+            raise ValueError("it is of another --space, or has another number of --nodes")
+    except ValueError as error:
+        raise UserError(f"the supernet does not contain {cell}: {error}") from None
     return genes
 
 
-def _encode_201(cell: genotypes.Genotype201) -> np.ndarray:
-    names = genotypes.PRIMITIVES_201
-    return np.eye(len(names))[[names.index(op) for op in cell.ops]]
+def _darts(primitives: list[str], nodes: int) -> Space:
+    edges = genotypes._edges(nodes)
+    return Space(
+        name="darts",
+        primitives=primitives,
+        # In a reduction cell, the edges that leave an input have stride 2.
+        row_kinds=np.array([[0] * len(edges), [2 if source < 2 else 1 for source, _ in edges]]),
+        derive=partial(genotypes.derive, primitives=primitives),
+        decode=partial(genotypes.decode, primitives=primitives),
+        encode=partial(_encode, primitives, (2, len(edges))),
+        supernet=partial(model_search.Network, primitives=primitives, nodes=nodes),
+        network=model.NetworkCIFAR,
+        batch_bn_in_stem=True,
+        depth_flag="layers",
+        final_size=(36, 20),
+    )
 
 
-DARTS = Space(
-    name="darts",
-    primitives=genotypes.PRIMITIVES,
-    # In a reduction cell, the edges that leave an input have stride 2.
-    row_kinds=np.array([[0] * 14, [2 if source < 2 else 1 for source, _ in genotypes.EDGES]]),
-    derive=genotypes.derive,
-    decode=genotypes.decode,
-    encode=_encode,
-    supernet=model_search.Network,
-    network=model.NetworkCIFAR,
-    batch_bn_in_stem=True,
-    depth_flag="layers",
-    final_size=(36, 20),
-)
-NB201 = Space(
-    name="nb201",
-    primitives=genotypes.PRIMITIVES_201,
-    row_kinds=np.zeros(6, int),
-    derive=genotypes.derive_201,
-    decode=genotypes.decode_201,
-    encode=_encode_201,
-    supernet=model_search.Network201,
-    network=_network_201,
-    batch_bn_in_stem=False,
-    depth_flag="num_cells",
-    final_size=(16, 5),
-)
+def _nb201(primitives: list[str]) -> Space:
+    return Space(
+        name="nb201",
+        primitives=primitives,
+        row_kinds=np.zeros(6, int),
+        derive=partial(genotypes.derive_201, primitives=primitives),
+        decode=partial(genotypes.decode_201, primitives=primitives),
+        encode=partial(_encode, primitives, (6,)),
+        supernet=partial(model_search.Network201, primitives=primitives),
+        network=_network_201,
+        batch_bn_in_stem=False,
+        depth_flag="num_cells",
+        final_size=(16, 5),
+    )
+
+
+DARTS, NB201 = _darts(genotypes.PRIMITIVES, 4), _nb201(genotypes.PRIMITIVES_201)
 SPACES = {space.name: space for space in (DARTS, NB201)}
 
 
@@ -100,13 +101,16 @@ class Sizes:
     def __init__(self, space: Space, num_classes: int, image_shape: tuple[int, ...]) -> None:
         self.space, self.num_classes, self.image_shape = space, num_classes, image_shape
 
-    @functools.cached_property
+    def _network(self, cell: Cell) -> nn.Module:
+        return self.space.final_network(cell, self.num_classes, self.image_shape[0])
+
+    @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
         """A reference cell's size, and what each gene's operation adds: (*gene_shape, 2)."""
         space = self.space
 
         def measure(genes: np.ndarray) -> np.ndarray:
-            net = space.final_network(space.derive(genes), self.num_classes, self.image_shape[0])
+            net = self._network(space.derive(genes))
             return np.array([*model.sizes(net, self.image_shape).values()])
 
         base = measure(np.zeros(space.gene_shape))

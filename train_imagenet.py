@@ -17,7 +17,7 @@ import image_data
 import image_stream
 import trainer
 import utils
-from flags import flag
+from flags import _LAYERS, _WIDTH, flag
 from trainer import TrainFlags
 
 
@@ -28,10 +28,10 @@ class ImageNetFlags(TrainFlags):
     OVERRIDES = []  # noqa: RUF012
 
     dataset: Any = flag("imagenet", "a folder or an .npz; imagenet is --data, or imagenet/ in it")
-    image_size: int | None = flag(224, "the side of the square crops", low=8)
+    image_size: int | None = flag(224, "the side of the square crops", low=8, high=4096)
     epochs: int = flag(250, "passes over the training images", low=1)
-    init_channels: int = flag(48, "the first cell's width", low=2)
-    layers: int = flag(14, "cells; two of them reduce", low=3)
+    init_channels: int = flag(48, "the first cell's width", **_WIDTH)
+    layers: int = flag(14, "cells; two of them reduce", **_LAYERS)
     batch_size: int = flag(256, "images a training step, over all processes", low=2)
     learning_rate: float = flag(0.1, "the initial rate; 0.5 suits a batch of 1024", above=0)
     weight_decay: float = flag(3e-5, "on every parameter", low=0)

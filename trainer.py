@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,13 +13,14 @@ from torch import Tensor
 import backends
 import cell_files
 import checkpoints
+import image_data
 import learner
 import model
 import parallel
 import utils
 import visualize
 from checkpoints import Blueprint
-from flags import RunFlags, flag
+from flags import _LAYERS, _NUM_CELLS, _WIDTH, RunFlags, flag
 from image_data import Data
 from spaces import DARTS, NB201, space_of
 from utils import UserError
@@ -32,11 +34,11 @@ class TrainFlags(RunFlags):
     IMAGENET: ClassVar[bool] = False
 
     arch: Any = flag("EvNAS_A", "a published name, a cell's text, a file or a search's folder")
-    weights: str | None = flag(None, "fine-tune this trained network")
+    weights: str | None = flag(None, "fine-tune this trained network", path=True)
     epochs: int = flag(600, "passes over the training images", low=1)
-    init_channels: int = flag(DARTS.final_size[0], "the first cell's width", low=2)
-    layers: int = flag(DARTS.final_size[1], "cells, in darts; two of them reduce", low=3)
-    num_cells: int = flag(NB201.final_size[1], "cells a stage, in nb201", low=1)
+    init_channels: int = flag(DARTS.final_size[0], "the first cell's width", **_WIDTH)
+    layers: int = flag(DARTS.final_size[1], "cells, in darts; two of them reduce", **_LAYERS)
+    num_cells: int = flag(NB201.final_size[1], "cells a stage, in nb201", **_NUM_CELLS)
     in_channels: int | None = flag(None, "1 for grey or 3 for colour (default: the images')", low=1)
     batch_size: int = flag(96, "images a training step, over all processes", low=2)
     cutout: bool = flag(True, "blank a random square of each training image")
@@ -46,6 +48,10 @@ class TrainFlags(RunFlags):
     label_smooth: float = flag(0.0, "the share of a target spread over all classes", low=0, high=1)
     lr_scheduler: str = flag("cosine", "how the rate falls to 0", choices=("cosine", "linear"))
     warmup_epochs: int | None = flag(0, "epochs over which the rate rises", low=0)
+    balance_classes: bool = flag(False, "draw as many images of each class", absent=False)
+    keep: str = flag(
+        "last", "best keeps the epoch that validates best", choices=("last", "best"), absent="last"
+    )
 
     OVERRIDES = [  # noqa: RUF012
         (
@@ -85,19 +91,25 @@ def _trained(kind: type[TrainFlags], given: dict[str, Any]) -> checkpoints.Class
 
 def _settings(kind: type[TrainFlags], given: dict[str, Any]) -> TrainFlags:
     """The cell is stored as its text, so that a run resumes without the file it came from."""
+    implied: dict[str, Any] = {"arch": str(cell_files.load(kind.arch))}
     if "arch" in given:
+        if cell_files._has_legacy_split(given["arch"]):
+            implied["legacy"] = "split"
         given = given | {"arch": str(cell_files.load(given["arch"]))}
-    if given.get("resume"):
+    if kind._continues(given):
         return kind.resumed(kind.SCRIPT, given)
-    implied = {"arch": str(cell_files.load(kind.arch))}
+    given = given | {"resume": None}
     if given.get("weights"):
         trained = _trained(kind, given)
-        implied = {"arch": trained.blueprint.genotype}
+        found, (channels, *sides) = trained.blueprint, trained.spec.shape
+        implied |= {"arch": found.genotype, "init_channels": found.init_channels}
+        implied[space_of(cell_files.load(found.genotype)).depth_flag] = found.depth
+        implied["in_channels"] = channels
+        if trained.data:  # one of ours
+            implied["image_size"] = min(sides)
+            if trained.data.get("legacy") != "none":
+                implied["legacy"] = "split"
     space = space_of(cell_files.load((implied | given)["arch"]))
-    if given.get("weights"):
-        found, channels = trained.blueprint, trained.spec.shape[0]
-        sizes = {"init_channels": found.init_channels, space.depth_flag: found.depth}
-        given = sizes | {"in_channels": channels} | given
     unused = {"num_cells"} if space is DARTS else {"layers", "auxiliary", "drop_path_prob"}
     utils.note_unused(given, unused, space.name)
     return kind.resolve(implied | given, space=space.name)
@@ -115,6 +127,8 @@ class Trainer:
         self.learner.steps(len(data.splits["train"]))  # refuses a batch that cannot be shared out
         self.progress = utils.Progress("training", flags.epochs)
         self.history: list[dict[str, Any]] = []
+        self.images_an_epoch = len(data.splits["train"])
+        self.best: dict[str, Tensor] | None = None  # the weights that --keep best keeps
 
     def _loss(self, drop_path_prob: float | Tensor, images: Tensor, labels: Tensor) -> Tensor:
         self.net.drop_path_prob = drop_path_prob if self.flags.drop_path_prob else 0.0
@@ -128,34 +142,66 @@ class Trainer:
 
     def train_epoch(self, epoch: int) -> Tensor:
         flags, images = self.flags, self.data.splits["train"]
+        if flags.balance_classes or self.images_an_epoch != len(images):
+            rng = np.random.default_rng([flags.seed, epoch, 1])
+            images = image_data._draw(images, self.images_an_epoch, flags.balance_classes, rng)
         drop_path_prob = self.backend.scalar(flags.drop_path_prob * epoch / flags.epochs)
         return self.learner.train_epoch(
             images, epoch, flags.rate(epoch), self._loss, self.progress, [drop_path_prob]
         )
 
     def epoch(self) -> dict[str, Any]:
-        """Train for one epoch, and test."""
+        """Train for one epoch, validate if there are images for that, and test."""
         number, start = len(self.history), time.perf_counter()
         loss = self.train_epoch(number)
         parallel.copy_from_main(self.net.buffers())  # each process has had its own BN statistics
         line = {"epoch": number + 1, "loss": self.learner.finite(loss)}
+        if "val" in self.data.splits:
+            val = learner._outcomes(
+                self.backend, self.data.splits["val"], self.flags.eval_batch_size
+            )
+            line["val_top1"] = val.top(len(self.data.spec.classes))["top1"]
+            line["val_balanced"] = val.balanced()
         line |= learner.accuracy(self.backend, self.data.splits["test"], self.flags.eval_batch_size)
         line |= {"learning_rate": self.flags.rate(number), "seconds": time.perf_counter() - start}
         self.history.append(line)
+        if self.flags.keep == "best" and self._kept() is line:
+            self.best = {key: x.to("cpu", copy=True) for key, x in self.net.state_dict().items()}
         return line
 
+    def _kept(self) -> dict[str, Any]:
+        """The epoch whose network is the result. Test images have no say in that."""
+        if self.flags.keep == "last":
+            return self.history[-1]
+        measure = "val_balanced" if self.flags.balance_classes else "val_top1"
+        return max(reversed(self.history), key=lambda line: line[measure])
+
     def state_dict(self) -> dict[str, Any]:
-        stored = self.flags.stored()
-        return self.learner.state_dict() | {
+        stored, state = self.flags.stored(), self.learner.state_dict()
+        if self.best:
+            state |= {"state_dict": self.best, "last": state["state_dict"]}
+        return state | {
             "history": self.history,
             "network": asdict(self.blueprint),
             "spec": asdict(self.data.spec),
-            "data": {name: stored[name] for name in ("dataset", "data", "max_images")},
+            "data": {name: stored[name] for name in ("dataset", "data", "max_images", "legacy")},
+            "seen": self.data.seen,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "last" in state:
+            self.best, state = state["state_dict"], state | {"state_dict": state["last"]}
         self.learner.load_state_dict(state)
         self.history = state["history"]
+
+
+def _report(line: dict[str, Any], epochs: int) -> None:
+    val = f"val top-1 {line['val_top1']:.2f} %, " if "val_top1" in line else ""
+    left = utils.duration((epochs - line["epoch"]) * line["seconds"])
+    utils.say(
+        f"epoch {line['epoch']}/{epochs}: loss {line['loss']:.3f}, {val}"
+        f"test top-1 {line['top1']:.2f} %; {left} left"
+    )
 
 
 def run(kind: type[TrainFlags], given: dict[str, Any], load: Callable[..., Data]) -> dict[str, Any]:
@@ -166,27 +212,33 @@ def run(kind: type[TrainFlags], given: dict[str, Any], load: Callable[..., Data]
     with parallel.process_group(device):
         data = load(flags, device)
         trainer = Trainer(flags, data, device)
-        params, madds = (size / 1e6 for size in trainer.sizes.values())
-        utils.say(f"network: {params:.2f} M parameters, {madds:.0f} M multiply-adds")
-        if kind.IMAGENET and madds > 600:
+        params, madds = map(utils._millions, trainer.sizes.values())
+        utils.say(f"network: {params} parameters, {madds} multiply-adds")
+        if kind.IMAGENET and trainer.sizes["madds"] > 600e6:
             utils.say("note: that is over the mobile setting's 600 M multiply-adds")
-        with folder.open(flags.stored(), device, data.fingerprint) as checkpoint:
+        with flags._open(folder, device, data.fingerprint) as checkpoint:
             if checkpoint:
-                trainer.load_state_dict(checkpoint)
+                with folder._fitting():
+                    trainer.load_state_dict(checkpoint)
+                data.seen = checkpoint.get("seen", data.seen)
             elif flags.weights:
-                checkpoints.transfer(_trained(kind, vars(flags)), trainer.net, data.spec.classes)
+                trained = _trained(kind, vars(flags))
+                checkpoints.transfer(trained, trainer.net, data.spec.classes)
+                if trained.seen is not None:
+                    data.seen = torch.cat([data.seen, trained.seen]).unique()
             while len(trainer.history) < flags.epochs:
                 line = trainer.epoch()
                 folder.save(trainer.state_dict())
-                left = utils.duration((flags.epochs - line["epoch"]) * line["seconds"])
-                utils.say(
-                    f"epoch {line['epoch']}/{flags.epochs}: loss {line['loss']:.3f}, "
-                    f"test top-1 {line['top1']:.2f} %; {left} left"
-                )
-            # The last epoch's: picking the best would let the test images choose the network.
-            last = {name: x for name, x in trainer.history[-1].items() if name.startswith("top")}
-            result = folder.write("result.json", {"genotype": flags.arch} | last | trainer.sizes)
-    utils.say(f"\ntest top-1 after the last epoch: {result['top1']:.2f} %")
+                _report(line, flags.epochs)
+            kept = trainer._kept()
+            figures = {name: x for name, x in kept.items() if name.startswith(("top", "val_"))}
+            if flags.keep == "best":
+                figures["epoch"] = kept["epoch"]
+            result = folder.write("result.json", {"genotype": flags.arch} | figures | trainer.sizes)
+    epoch = "the last epoch"
+    if flags.keep == "best":
+        epoch = f"epoch {kept['epoch']}, which validated best"
+    utils.say(f"\ntest top-1 after {epoch}: {result['top1']:.2f} %")
     utils.say(
         f"to use it: {utils.command('evaluate', '--weights', folder.path, '--predict', 'IMAGE')}"
     )

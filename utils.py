@@ -7,11 +7,14 @@ import os
 import pickle
 import platform
 import shlex
+import signal
 import sys
+import threading
 import time
 import warnings
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -23,6 +26,8 @@ import parallel
 
 T = TypeVar("T")
 FORMAT = 1  # of config.json, checkpoint.pt and result.json
+# The settings that a resumed run may amend. Its config.json then has the new values.
+_AMENDABLE = {"dataset", "epochs", "generations", "finalists", "finalist_steps", "finalist_madds"}
 _COMMANDS = {"train_search": "evnas-search", "train_final": "evnas-train"}
 _COMMANDS |= {
     name: f"evnas-{name.replace('_', '-')}" for name in ("train_imagenet", "evaluate", "experiment")
@@ -33,14 +38,19 @@ class UserError(ValueError):
     """Bad input, or a run that cannot go on. The scripts show it as one line."""
 
 
+class _DeadEnd(UserError):
+    """A run that would fail again if it were resumed."""
+
+
 def is_main() -> bool:
     """Under torchrun, only the first process prints and writes."""
-    return parallel.rank() == 0
+    return os.environ.get("RANK", "0") == "0"
 
 
 def say(text: str) -> None:
     if is_main():
-        print(text, flush=True)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def note_unused(given: Iterable[str], unused: set[str], space: str) -> None:
@@ -54,6 +64,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
+def _millions(count: float) -> str:
+    return f"{np.format_float_positional(count / 1e6, 3, fractional=False, trim='-')} M"
+
+
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
@@ -63,22 +77,58 @@ def command(script: str, *arguments: object) -> str:
     start = (
         _COMMANDS.get(script, f"python -m evnas.{script}") if __package__ else f"python {script}.py"
     )
-    return f"{start} {shlex.join(map(str, arguments))}"
+    return " ".join([start, *map(_quoted, arguments)])
+
+
+def _quoted(argument: object) -> str:
+    """In double quotes where it needs any, since cmd.exe knows no others."""
+    word = str(argument)
+    if shlex.quote(word) == word or (os.name != "nt" and set(word) & set('"$`\\!')):
+        return shlex.quote(word)
+    return f'"{word}"'
+
+
+@contextmanager
+def _if_out_of_memory(advice: str) -> Iterator[None]:
+    """Tells `one_line_errors` which flags decide the memory of what happens within."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        vars(error).setdefault("advice", advice)
+        raise
+
+
+@contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    """A scheduler's request to stop is treated as Ctrl-C is."""
+
+    def interrupt(number: int, frame: Any) -> None:
+        raise KeyboardInterrupt(number)
+
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Around a script's main: what the user can mend ends it with a line, not a traceback."""
     try:
-        yield
+        with _sigterm_interrupts():
+            yield
     except KeyboardInterrupt as interrupt:
         print(" ".join(["\ninterrupted.", *getattr(interrupt, "__notes__", [])]), file=sys.stderr)
-        sys.exit(130)
+        sys.exit(143 if interrupt.args == (signal.SIGTERM,) else 130)
     except (UserError, OSError, MemoryError, RuntimeError) as error:
         text = " ".join(str(error).split())
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in text:
-            text = "out of memory: raise --accumulate or lower --eval_batch_size, or in a new run "
-            text += "lower --batch_size or --image_size"
+            usual = "in a new run, lower --init_channels, the depth or --image_size"
+            text = f"out of memory: {getattr(error, 'advice', usual)}"
         elif isinstance(error, RuntimeError):
             raise
         elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
@@ -122,6 +172,8 @@ def read_json(path: Path) -> Any:
 
 
 def check_format(content: dict[str, Any], path: Path) -> None:
+    if not isinstance(content.get("format", 0), int):
+        raise UserError(f"{path} has been edited: its format must be a whole number")
     if content.get("format", 0) > FORMAT:
         raise UserError(f"{path} was written by a newer evnas (format {content['format']})")
 
@@ -130,6 +182,7 @@ def load_tensors(path: Path) -> Any:
     """A torch file's content, on the CPU. It may hold only tensors and plain data."""
     with path.open("rb") as file:
         try:
+            _verify_checksums(path)
             # Some trainers store their best accuracy as a numpy scalar.
             numbers = [type(np.dtype(kind)) for kind in ("f4", "f8", "i8")]
             scalars = [(target, name) for name, target in NUMPY_GLOBALS.items() if "scalar" in name]
@@ -139,6 +192,14 @@ def load_tensors(path: Path) -> Any:
             asked = str(error).partition("GLOBAL ")[2].split(" ")[0]
             why = f"it asks for {asked}, which is not allowed" if asked else "it is damaged"
             raise UserError(f"cannot load {path} as a PyTorch file: {why}") from None
+
+
+def _verify_checksums(path: Path) -> None:
+    """torch.load does not. Files from before torch 1.6, or saved without them, have none."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                raise zipfile.BadZipFile
 
 
 # What pickled numpy values ask for, under numpy 1's names and numpy 2's.
@@ -175,6 +236,9 @@ class RunFolder:
         self.script, self.resuming = script, resume is not None
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         self.path = Path(resume or save or f"runs/{label}-{stamp}")
+        self._identity: dict[str, Any] = {}  # what tells this run's checkpoint from another's
+        self._unsaved: dict[str, Any] | None = None
+        self._next_save = 0.0
         if not self.resuming:
             self._check_free()
 
@@ -188,44 +252,127 @@ class RunFolder:
             )
 
     @contextmanager
-    def open(self, settings: dict[str, Any], device: torch.device, data: str) -> Iterator[Any]:
-        """Begin or continue the run: gives its checkpoint, or None. `data` is a fingerprint."""
-        config, checkpoint = self.path / "config.json", self.path / "checkpoint.pt"
-        if not self.resuming:
-            self._check_free()  # again, since loading the data took a while
-            versions = {"python": platform.python_version(), "numpy": np.__version__}
-            versions["torch"] = str(torch.__version__)
-            about: dict[str, Any] = {"script": self.script, "versions": versions}
-            about["data_fingerprint"] = data
-            about |= {"device": str(device), "processes": parallel.world_size()}
-            self.write("config.json", settings | about)
-        elif read_json(config)["data_fingerprint"] != data:
-            raise UserError(f"the data has changed since the run in {self.path} began")
-        state = load_tensors(checkpoint) if self.resuming and checkpoint.exists() else None
-        if state:
-            check_format(state, checkpoint)
-            self._write_history(state["history"])
-        processes = f", {parallel.world_size()} processes" * (parallel.world_size() > 1)
-        say(f"device: {device}{processes}")
-        say(f"{'resuming' if self.resuming else 'saving to'} {self.path}")
-        try:
-            yield state
-        except BaseException as error:
-            again = command(self.script, "--resume", self.path)
-            if parallel.world_size() > 1:
-                again = f"the same torchrun command, with --resume {shlex.quote(str(self.path))}"
-            error.add_note(f"To continue: {again}")
-            raise
+    def open(
+        self,
+        settings: dict[str, Any],
+        device: torch.device,
+        data: str,
+        fixed: Iterable[str] = (),
+        from_python: bool = False,
+    ) -> Iterator[Any]:
+        """Begin or continue the run: gives its checkpoint, or None. `data` is a fingerprint.
 
-    def save(self, state: dict[str, Any]) -> None:
-        """Write the checkpoint, and history.jsonl from its `history`."""
-        if is_main():
+        The checkpoint must agree with the `fixed` settings. `from_python`: some are objects.
+        """
+        self.path = Path(parallel._gather(str(self.path))[0])  # each process has drawn a name
+        self._identity = {name: settings[name] for name in sorted(fixed)}
+        self._identity["data_fingerprint"] = data or None
+        with self._locked():
+            state = self._resume(settings, data) if self.resuming else None
+            if not self.resuming:
+                self._begin(settings, device, data)
+            count = parallel.world_size()
+            say(f"device: {device}, {count} processes" if count > 1 else f"device: {device}")
+            say(f"{'resuming' if self.resuming else 'saving to'} {self.path}")
+            try:
+                yield state
+            except BaseException as error:
+                if not isinstance(error, _DeadEnd):
+                    error.add_note(f"To continue: {self._how_to_continue(from_python)}")
+                raise
+            finally:
+                self._flush()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        if not is_main():
+            yield
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("ab") as file:
+            if not parallel._lock(file):
+                raise UserError(f"another process is running in {self.path}")
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # Windows keeps a file that is open
+                    (self.path / ".lock").unlink()
+
+    def _begin(self, settings: dict[str, Any], device: torch.device, data: str) -> None:
+        self._check_free()  # again, since loading the data took a while
+        versions = {"python": platform.python_version(), "numpy": np.__version__}
+        versions["torch"] = str(torch.__version__)
+        about = {"script": self.script, "versions": versions, "data_fingerprint": data}
+        where = {"device": str(device), "processes": parallel.world_size()}
+        self.write("config.json", settings | about | where)
+
+    def _resume(self, settings: dict[str, Any], data: str) -> Any:
+        config, checkpoint = read_json(self.path / "config.json"), self.path / "checkpoint.pt"
+        if "data_fingerprint" not in config:
+            raise UserError(f"{self.path / 'config.json'} has been edited: it has no fingerprint")
+        if data and config["data_fingerprint"] not in (data, ""):  # "" if none was needed
+            raise UserError(f"the data has changed since the run in {self.path} began")
+        state = load_tensors(checkpoint) if checkpoint.exists() else None
+        if state is not None:
+            with self._fitting():
+                check_format(state, checkpoint)
+                for name, was in state.get("identity", {}).items():
+                    now = self._identity.get(name, was)
+                    if was != now and not (name == "data_fingerprint" and None in (was, now)):
+                        raise ValueError(f"its {name} is {was}, not {now}")
+                self._write_history(state["history"])
+        amended = {name: settings[name] for name in _AMENDABLE & settings.keys()}
+        amended["data_fingerprint"] = data or config["data_fingerprint"]
+        # A run from before a setting existed has no entry for it.
+        if changed := {
+            name: x for name, x in amended.items() if (x or None) != (config.get(name) or None)
+        }:
+            parallel._gather(None)  # all have read the old one
+            if is_main() and changed.keys() != {"dataset"}:  # the run is no longer finished
+                (self.path / "result.json").unlink(missing_ok=True)
+            self.write("config.json", config | changed)
+        return state
+
+    @contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """Around whatever takes the checkpoint apart."""
+        try:
+            yield
+        except UserError:
+            raise
+        except (KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+            raise _DeadEnd(
+                f"{self.path / 'checkpoint.pt'} does not fit config.json, which has been edited "
+                f"or is another run's ({_first_line(error)})"
+            ) from None
+
+    def _how_to_continue(self, from_python: bool) -> str:
+        if from_python:
+            return f"the same call, with resume={str(self.path)!r}"
+        if parallel.world_size() > 1:
+            return f"the same torchrun command, with --resume {_quoted(self.path)}"
+        return command(self.script, "--resume", self.path)
+
+    def save(self, state: dict[str, Any], may_wait: bool = False) -> None:
+        """Write the checkpoint, and history.jsonl from its `history`.
+
+        Both grow with the run. If they `may_wait`, writing takes at most a tenth of its time.
+        """
+        self._unsaved = state
+        if not may_wait or time.monotonic() > self._next_save:
+            self._flush()
+
+    def _flush(self) -> None:
+        state, self._unsaved, start = self._unsaved, None, time.monotonic()
+        if state is not None and is_main():
             buffer = io.BytesIO()  # torch.save to a file would hide a full disk's error code
-            torch.save({"format": FORMAT} | state, buffer)
+            torch.save({"format": FORMAT, "identity": self._identity} | state, buffer)
             write_atomically(self.path / "checkpoint.pt", buffer.getvalue())
             self._write_history(state["history"])
+            self._next_save = start + 10 * (time.monotonic() - start)
 
     def write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
+        self._flush()
         return write_json(self.path / name, content)
 
     def _write_history(self, history: list[dict[str, Any]]) -> None:

@@ -2,12 +2,14 @@
 
     python visualize.py EvNAS_A cell.svg    a cell, from whatever --arch takes: PNG, SVG or PDF
     python visualize.py RUN_FOLDER          a run's pictures, into its folder
+    python visualize.py RUN RUN... all.png  several searches, or trainings, in one picture
 
 Lines differ by their dashes and markers, never by colour alone.
 """
 
 import importlib.util
 import itertools
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,11 @@ from flags import Parser
 from genotypes import Cell
 from utils import UserError
 
+_MEASURES = {  # a member's entry: its label and unit
+    "params": ("parameters (M)", 1e6),
+    "madds": ("multiply-adds (M)", 1e6),
+    "latency": ("latency (ms)", 1),
+}
 _STYLES = list(
     zip(["o-", "s--", "^:", "D-.", "v-", "x--", "*:"], [f"C{n}" for n in range(7)], strict=True)
 )
@@ -39,14 +46,20 @@ def _figure(width: float, height: float) -> Any:
     return Figure((width, height), dpi=120, layout="constrained")
 
 
+def _check_path(path: str | Path) -> None:
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"{path} must end in .png, .svg or .pdf")
+
+
 def _save(figure: Any, path: str | Path) -> None:
     from matplotlib.text import Text
 
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"{path} must end in .png, .svg or .pdf")
+    _check_path(path)
     for text in figure.findobj(Text):
         text.set_parse_math(False)  # a user's $ is a dollar
-    figure.savefig(path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the font lacks some scripts
+        figure.savefig(path)
 
 
 def _columns(names: list[str], edges: list[tuple[int, int, str]]) -> np.ndarray:
@@ -117,8 +130,12 @@ def _plot(axes: Any, x_label: str, y_label: str, curves: dict[str, Sequence[floa
         axes.legend(lines, curves, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
 
 
+def _cell(member: dict[str, Any]) -> Cell:
+    return genotypes.parse(member["genotype"], any_operation=True)
+
+
 def _diversity(population: list[dict[str, Any]]) -> float:
-    cells = [genotypes.connections(genotypes.parse(member["genotype"])) for member in population]
+    cells = [genotypes.connections(_cell(member)) for member in population]
     return float(novelty.novelty(cells, [], k=len(cells)).mean())
 
 
@@ -139,17 +156,25 @@ def draw_search(history: list[dict[str, Any]], path: str | Path) -> None:
 def draw_front(
     population: list[dict[str, Any]], front: list[dict[str, Any]], path: str | Path
 ) -> None:
-    """The last population and its front: fitness against each of the other measures."""
-    labels = {"novelty": "novelty", "params": "parameters (M)", "madds": "multiply-adds (M)"}
-    names = [name for name in labels if name in front[0]]
-    figure = _figure(4.5 * len(names), 3.5)
+    """The last population and its numbered front: fitness against each of the other measures."""
+    names = [name for name in front[0] if name not in ("genotype", "fitness")]
+    figure = _figure(4.5 * len(names), 3.8)
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        unit = 1 if name == "novelty" else 1e6
-        for members, label, style in (population, "population", "kx"), (front, "front", "C0o"):
-            points = np.array([(member[name] / unit, member["fitness"]) for member in members])
-            size = 10 if members is front else 5
-            axes.plot(*points.T, style, label=label, markersize=size, fillstyle="none")
-        axes.set(xlabel=labels[name], ylabel="fitness")
+        label, unit = _MEASURES.get(name, (name, 1))
+        others, points = (
+            np.array([(member[name] / unit, member["fitness"]) for member in members])
+            for members in (population, front)
+        )
+        axes.plot(*others.T, "kx", label="population", markersize=5)
+        axes.plot(*points.T, "C0o", label="front", markersize=10, fillstyle="none")
+        numbers: dict[tuple[float, float], list[str]] = {}
+        for n, point in enumerate(points, 1):  # several cells may share a point
+            numbers.setdefault(tuple(point), []).append(str(n))
+        for point, here in numbers.items():
+            text = ", ".join(here) if len(here) < 4 else f"{here[0]}, ..."
+            axes.annotate(text, point, (5, 5), textcoords="offset points", color="C0", size=8)
+        axes.set(xlabel=label, ylabel="fitness")
+        axes.margins(0.1)
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     _save(figure, path)
 
@@ -158,10 +183,33 @@ def draw_training(history: list[dict[str, Any]], path: str | Path) -> None:
     figure = _figure(9, 3.2)
     left, right = figure.subplots(1, 2)
     _plot(left, "epoch", "training loss", {"loss": [line["loss"] for line in history]})
+    labels = {"top1": "test top-1", "top5": "test top-5", "val_top1": "val top-1"}
     curves: Any = {
-        key: [line[key] for line in history] for key in ("top1", "top5") if key in history[0]
+        label: [line.get(key, np.nan) for line in history]
+        for key, label in labels.items()
+        if key in history[-1]
     }
-    _plot(right, "epoch", "test accuracy (%)", curves)
+    _plot(right, "epoch", "accuracy (%)" if len(curves) > 1 else "test accuracy (%)", curves)
+    _save(figure, path)
+
+
+def _draw_confusion(confusion: list[list[int]], classes: list[str], path: str | Path) -> None:
+    """A row for each true class, shaded by its shares. Counts and names show where they fit."""
+    counts, side = np.array(confusion), min(12, 2.5 + 0.45 * len(classes))
+    shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
+    figure = _figure(side + 1.2, side)
+    axes = figure.subplots()
+    image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+    figure.colorbar(image, label="% of the true class", shrink=0.8)
+    axes.set(xlabel="predicted class", ylabel="true class")
+    if len(classes) <= 50:
+        names = [name if len(name) <= 20 else f"{name[:19]}…" for name in classes]
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), names)
+    if len(classes) <= 20:
+        for (row, column), count in np.ndenumerate(counts):
+            colour = "white" if shares[row, column] > 55 else "black"
+            axes.text(column, row, count, ha="center", va="center", color=colour, size=8)
     _save(figure, path)
 
 
@@ -188,23 +236,46 @@ def draw_run(folder: Path) -> None:
     else:
         draw_training(history, folder / "training.png")
     if result:
-        draw_cell(genotypes.parse(result["genotype"]), folder / "cell.png")
-    if "front" in result and {"novelty", "params"} & result.keys():
+        draw_cell(_cell(result), folder / "cell.png")
+    if "front" in result and result["front"][0].keys() - {"genotype", "fitness"}:
         draw_front(history[-1]["population"], result["front"], folder / "front.png")
+
+
+def _draw_runs(folders: list[str], path: str) -> None:
+    """The searches' best fitness by generation, or the trainings' test accuracy by epoch."""
+    histories = {folder: utils.read_history(_run_folder(folder)) for folder in folders}
+    searches = ["population" in history[0] for history in histories.values()]
+    if any(searches) != all(searches):
+        raise UserError("one picture compares searches, or trainings, but not both")
+
+    def best(line: dict[str, Any]) -> float:
+        return max(m["fitness"] for m in line["population"]) if searches[0] else line["top1"]
+
+    curves: Any = {folder: [*map(best, history)] for folder, history in histories.items()}
+    labels = ("generation", "best fitness") if searches[0] else ("epoch", "test top-1 (%)")
+    figure = _figure(8, 4.5)
+    _plot(figure.subplots(), *labels, curves)
+    _save(figure, path)
+
+
+def _run_folder(name: str) -> Path:
+    if not ((folder := Path(name).expanduser()) / "history.jsonl").is_file():
+        raise UserError(f"{name} holds no run; to draw a cell, name a picture after it")
+    return folder
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors():
         parser = Parser(__doc__)
         parser.add_argument("source", help="a cell, as --arch takes it, or a run's folder")
-        parser.add_argument("picture", nargs="?", help="the cell's .png, .svg or .pdf")
+        parser.add_argument("more", nargs="*", help="any further runs, and a .png, .svg or .pdf")
         args = parser.parse_args(argv)
-        if args.picture:
-            draw_cell(cell_files.load(args.source), args.picture)
-        elif (Path(args.source) / "history.jsonl").is_file():
-            draw_run(Path(args.source))
+        if not args.more:
+            draw_run(_run_folder(args.source))
+        elif len(args.more) == 1:
+            draw_cell(cell_files.load(args.source), args.more[0])
         else:
-            raise UserError(f"{args.source} holds no run; to draw a cell, name a picture after it")
+            _draw_runs([args.source, *args.more[:-1]], args.more[-1])
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import utils
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 
 _TOY = {"dataset": "shapes", "max_images": 40, "image_size": 8, "init_channels": 2}
 _TOY |= {"batch_size": 10, "device": "cpu"}

@@ -24,6 +24,7 @@ import operations
 import utils
 from backends import Backend, Cpu, Cuda, Work, check, kernels, plan
 from flags import RunFlags
+from search_flags import SearchFlags
 from spaces import DARTS, NB201
 from stand_ins import Dispatched, pretend_cuda
 from support import ENVIRONMENT, ROOT, SEARCH, TRAIN, weights
@@ -154,6 +155,20 @@ def test_the_kernels_on_random_shapes():
             inputs = [x, depthwise.weight, pointwise.weight, y, bn.weight, bn.bias]
             results.append([a, b, *torch.autograd.grad(a + b, inputs, grad)])
         torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_nodes_and_operations(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    names = rng.permutation(list(operations.OPS))[: rng.integers(2, 6)].tolist()
+    given = {"space": "darts" if seed < 5 else "nb201", "nodes": 2 + seed % 5, "primitives": names}
+    space = SearchFlags.resolve(given)._space
+    torch.manual_seed(seed)
+    net = space.supernet(8, 10, 3 if seed < 5 else 1)
+    assert_like_plain(net, torch.randn(4, 3, 12, 12), 3 * torch.rand(space.gene_shape))
+    pretend_cuda(monkeypatch)
+    monkeypatch.setattr(Cuda, "replayed", Backend.replayed)
+    assert check.fault(Cuda, net, Work(CPU, (3, 8, 8), gene_shape=space.gene_shape)) is None
 
 
 def use_compiler(monkeypatch, command):

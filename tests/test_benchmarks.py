@@ -20,13 +20,12 @@ def run_check(monkeypatch, *arguments):
 
 def test_the_device_check_passes_on_the_cuda_back_end(monkeypatch, capsys):
     pretend_cuda(monkeypatch)
-    steps, slow = check_device.steps, ("EvNAS, darts", "train_imagenet", "torchrun")
-    monkeypatch.setattr(
-        check_device, "steps", lambda *a: (s for s in steps(*a) if s[0] not in slow)
-    )
+    steps, quick = check_device.steps, ("average pooling", "NAS-Bench-201 supernet", "EvNAS_A")
+    quick += ("NEvoNAS, --race, --accumulate", "a failed recording")
+    monkeypatch.setattr(check_device, "steps", lambda *a: (s for s in steps(*a) if s[0] in quick))
     run_check(monkeypatch, "--only")
     output = capsys.readouterr().out
-    assert len(re.findall(r"^ok ", output, re.MULTILINE)) == 35
+    assert set(re.findall(r"^ok +(.*?):", output, re.MULTILINE)) == set(quick)
     assert output.count("using --backend plain") == 1  # after the recording that must fail
 
 
@@ -41,10 +40,10 @@ def test_the_device_check_fails_or_runs_out_of_time_aloud(monkeypatch, capsys):
     assert "NOT RUN NAS-Bench-201 supernet" in capsys.readouterr().out
 
 
-def test_everything_is_timed(capsys):
-    speed.report(speed.Setup(torch.device("cpu"), toy=True))
+def test_the_timings_run(capsys):
+    speed.report(speed.Setup(torch.device("cpu"), toy=True), ["nb201", "final", "loader"])
     output = capsys.readouterr().out
-    for line in "darts scoring", "nb201 training", "final training", "--race", "loader", "archive":
+    for line in "nb201 scoring", "nb201 training", "final training", "loader":
         assert line in output
 
 

@@ -48,7 +48,7 @@ def fused(monkeypatch):
 
     # The interpreter's time goes by the program, and by patching Triton anew in every call.
     monkeypatch.setattr(fused, "_TILE", 2**15)
-    for kernel in vars(fused.fused_kernels).values():
+    for kernel in list(vars(fused.fused_kernels).values()):
         if getattr(kernel, "__name__", "")[:1] == "_" and hasattr(kernel, "rewrite"):
             monkeypatch.setattr(fused.fused_kernels, kernel.__name__, kernel.rewrite())
     return fused
@@ -102,7 +102,16 @@ def test_the_triton_scorer_is_the_plain_one(fused, space, width, sides, monkeypa
     if width == 24:  # as for much wider networks, whose matrices are taken in parts
         monkeypatch.setattr(fused, "_MATRIX", 64 * 128)
     net = supernet(space, width)
-    assert_fused_is_plain(fused, net, torch.randn(6, 3, *sides), 3 * torch.rand(space.gene_shape))
+    images, alpha = torch.randn(6, 3, *sides), 3 * torch.rand(space.gene_shape)
+    assert_fused_is_plain(fused, net, images, alpha, count=2 if width == 8 else 1)
+
+
+@pytest.mark.parametrize("nodes", [2, 3, 5, 6])
+def test_both_with_other_numbers_of_nodes(fused, nodes):
+    net = model_search.Network(8, 10, 3, nodes=nodes)
+    images, alpha = torch.randn(6, 3, 8, 8), 3 * torch.rand(2, nodes * (nodes + 3) // 2, 8)
+    assert_merged_is_plain(net, images, alpha)
+    assert_fused_is_plain(fused, net, images, alpha, count=1)
 
 
 @pytest.fixture

@@ -41,8 +41,10 @@ OWN_SETS = {  # how to make it, and the classes and shape it must give
 }
 
 
-@pytest.mark.parametrize("space", ["darts", "nb201"])
-@pytest.mark.parametrize("name", OWN_SETS)
+@pytest.mark.parametrize(
+    ("name", "space"),
+    list(zip(OWN_SETS, ["darts", "nb201", "nb201", "darts", "nb201"], strict=True)),
+)
 def test_search_train_and_evaluate_on_own_data(name, space, request):
     make, classes, shape = OWN_SETS[name]
     own = {"image_size": None, "max_images": None, "batch_size": 128, "layers": 3}

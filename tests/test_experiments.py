@@ -1,10 +1,13 @@
+import csv
 import itertools
 import shlex
+import shutil
 from pathlib import Path
 
 import matplotlib.figure
 import numpy as np
 import pytest
+import scipy.stats
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 import experiment
@@ -16,6 +19,7 @@ from support import (
     CELL_201,
     SEARCH,
     TRAIN,
+    image_folder,
     populations,
     refusal,
     snapshot,
@@ -102,6 +106,99 @@ def test_a_killed_experiment_repeats_no_finished_run():
     entry = f"| --decode_k 3 | 3 | {np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f} |"
     assert entry in Path("e/table.md").read_text("utf-8")
     assert "another experiment" in refusal(experiment.main, "sweep_k", "--save", "e")
+
+
+def test_a_demo_reduces_the_trainings_too(monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        experiment, "train", lambda **x: asked.append(x) or {"top1": 1, "params": 1}
+    )
+    experiment.main(["sweep_k", "--preset", "demo", "--seeds", "0", *TOY, "--final_channels", "4"])
+    assert [(x["epochs"], x["num_cells"], x["init_channels"]) for x in asked] == [(4, 1, 4)] * 3
+
+
+def test_a_csv_row_for_each_run_and_settings_without_effect():
+    settings = ["--settings", "--decode none", "--pop_size 4", "--preset", "fast"]
+    experiment.main(["custom", *settings, *TOY, "--seeds", "3", "5", "--save", "e"])
+    with Path("e/runs.csv").open() as file:
+        runs = list(csv.DictReader(file))
+    assert [(run["label"], run["seed"]) for run in runs[1:3]] == [
+        ("'--pop_size 4", "3"),
+        ("'--decode none", "5"),
+    ]
+    found = utils.read_json(Path("e/1-decode-none/seed5/result.json"))
+    assert (runs[2]["cell"], float(runs[2]["fitness"])) == (found["genotype"], found["fitness"])
+    assert "--decode has no effect" in Path("e/table.md").read_text("utf-8")
+
+
+def test_quoted_settings():
+    assert "use --seeds" in refusal(experiment.main, "custom", "--settings", "--seed 1", "--seed 2")
+    assert "quote open" in refusal(experiment.main, "custom", "--settings", "--dataset Bob's")
+    found = experiment._flags(
+        experiment.SearchFlags, r'''--dataset C:\new\#1 --data "D:\Bob's a"''', ""
+    )
+    assert found == {"dataset": r"C:\new\#1", "data": r"D:\Bob's a"}
+
+
+def test_more_seeds_after_a_move_and_after_the_data_was_replaced(monkeypatch):
+    image_folder("project/set")
+    with monkeypatch.context() as patch:
+        patch.chdir("project")
+        experiment.main(
+            ["custom", "--settings", "", *TOY, "--dataset", "set", "--seeds", "0", "--save", "e"]
+        )
+    shutil.move("project", "renamed")
+    experiment.main(["--resume", "renamed/e", "--device", "cpu", "--seeds", "0", "1"])
+    assert len(rows("renamed/e")["defaults"]) == 2
+    Path("renamed/set/a/0.png").unlink()
+    before = snapshot("renamed/e")
+    assert "data has changed" in refusal(experiment.main, "--resume", "renamed/e", "--seeds", 0, 2)
+    assert snapshot("renamed/e") == before
+
+
+def test_compare_trains_at_one_size_beside_resnet():
+    training = words(TRAIN | {"max_images": 10})
+    experiment.main(
+        [
+            "compare",
+            "--arch",
+            "DARTS_V2",
+            CELL_201,
+            *training,
+            "--params",
+            "0.03",
+            "--seeds",
+            "0",
+            "1",
+        ]
+    )
+    found = rows("runs/compare")
+    assert list(found) == ["DARTS_V2", CELL_201, "ResNet"]
+    for runs in found.values():
+        assert len(runs) == 2 and runs[0]["params (M)"] == pytest.approx(0.03, rel=0.15)
+        assert runs[0]["latency (ms)"] > 0
+    configs = [utils.read_json(path) for path in Path("runs/compare").glob("*/seed0/config.json")]
+    assert {config["learning_rate"] for config in configs} == {0.025}
+    assert Path("runs/compare/table.md").read_text("utf-8").count("the noise of") == 2
+
+
+@pytest.mark.parametrize("seeds", [2, 3, 5, 10])
+def test_the_noise_is_that_of_students_test(seeds):
+    first, second = np.random.default_rng(seeds).normal(size=(2, seeds))
+    interval = scipy.stats.ttest_ind(first, second).confidence_interval()
+    second += first.mean() - second.mean()
+    for share, verdict in (0.95, "within"), (1.05, "beyond"):
+        assert verdict in experiment._lead(first + share * np.ptp(interval) / 2, second)
+
+
+@pytest.mark.pictures
+def test_several_runs_in_one_picture():
+    for name in "one", "two":
+        train_search.search(fitness=lambda cell: len(str(cell)), generations=len(name), save=name)
+    visualize.main(["one", "two", "both.svg"])
+    assert all(
+        f"<!-- {x} -->" in Path("both.svg").read_text() for x in ("one", "two", "best fitness")
+    )
 
 
 @pytest.mark.pictures

@@ -46,8 +46,11 @@ def test_the_samples(shared):
         f"01/02 10:11:12 genotype = {DARTS_V2}\n01/02 10:12:13 genotype = {EvNAS_A}\nbye",
         json.dumps({"genotype": str(EvNAS_A)}),
         json.dumps(EvNAS_A._asdict()),
+        str(EvNAS_A)[:-1] + ", connectN=None, connects=None)",
+        str(EvNAS_A).replace("('", "(\u2018").replace("',", "\u2019,").replace(" ", "\xa0"),
+        f"{'0:00 ' * 100_000}\n{EvNAS_A}",
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_cell_as_people_save_it(text):
     Path("cell.txt").write_bytes(text.encode())
@@ -59,6 +62,15 @@ def test_names_text_and_fronts():
     assert str(cell_files.load(f" '{CELL_201}' ")) == CELL_201
     front = search(**SEARCH | {"algo": "nevonas", "pop_size": 8}, save="run")["front"]
     assert str(cell_files.load(f"run:{len(front)}")) == front[-1]["genotype"]
+
+
+def test_cells_by_their_names_in_a_genotypes_file():
+    Path("g.py").write_text(f"A = {EvNAS_A}\nV2 = {DARTS_V2}\n\nDARTS = V2  # the default\n")
+    assert [cell_files.load(f"g.py:{name}") for name in ("A", "DARTS")] == [EvNAS_A, DARTS_V2]
+    for arch in "g.py", "g.py:B":
+        assert "A, V2, DARTS" in refusal(evaluate.main, "--arch", arch)
+    os.truncate("g.py", 2**26)
+    assert "the limit is 32 MB" in refusal(evaluate.main, "--arch", "g.py:A")
 
 
 class Payload:
@@ -113,6 +125,9 @@ def test_the_official_download_reads_as_nats_bench_does(shared):
         '\ufeff"Arch";"Acc"\r\n"{}";90,5\r\n;\r\n{};91,25\r\n',
         "arch\tacc\t\n{}\t90.5%\t\n\n{}\t 91.25\t",
         "arch,remarks,acc\n{},checked,90.5\n{},see page 2,91.25\n",
+        "arch,remarks,acc\n{},2nd try,90.5\n{},,91.25\n",
+        "Results, in percent\n\nindex;arch;acc\n500;{};90,5\n501;{};91,25\n",
+        "sep=,\n,arch,acc,=1+1\n700,{},90.5,1\n701,{},91.25,2\n",
     ],
 )
 def test_a_table_as_spreadsheets_save_it(text):
@@ -120,6 +135,22 @@ def test_a_table_as_spreadsheets_save_it(text):
     assert "acc: 90.50 %, rank 2 of 2" in nasbench.Table("t.csv").report(genotypes.parse(CELL_201))
     nasbench.main(["t.csv", "--csv", "copy.csv"])
     assert nasbench.Table("copy.csv").accuracy(OTHER_201, "acc") == 91.25
+    assert ",=" not in Path("copy.csv").read_text()
+    assert ("=1+1" in nasbench.Table("copy.csv").accuracies(CELL_201)) == ("=1+1" in text)
+
+
+@pytest.mark.parametrize(
+    ("name", "what"),
+    [
+        ("NAS-Bench-201-v1_1-096897.pth", "NAS-Bench-201's first release"),
+        ("NATS-tss-v1_0-3ffb9.pickle.pbz2", "one compressed pickle"),
+        ("NATS-sss-v1_0-50262-simple.tar", "size space"),
+    ],
+)
+def test_the_other_downloads_are_named(name, what):
+    Path(name).write_bytes(b"\x80\x02")
+    message = refusal(nasbench.main, name, CELL_201)
+    assert what in message and "use the unpacked folder NATS-tss" in message
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,9 @@ def pages_with(language):
     return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
 
 
-@pytest.mark.parametrize("page", pages_with("python"))
-def test_examples(page):
+def test_examples():
+    """Those for another repository run in test_packaging.py."""
+    page = ROOT / "docs/library.md"
     names, primitives, ops = {}, genotypes.PRIMITIVES.copy(), operations.OPS.copy()
     try:
         for block in blocks(page, "python"):
@@ -35,7 +36,7 @@ def test_examples(page):
             del operations.OPS[name]
     assert "conv_5x5" in names["found"]["genotype"].replace("_conv_5x5", "")
     assert set(names["classifier"].predict(names["images"])) <= {"0", "1", "2"}
-    assert names["algorithm"].scores.max() >= 7
+    assert names["dilated"]["fitness"] >= 7 and len(names["front"]) > 1
 
 
 def at_toy_size(script, arguments):
@@ -47,6 +48,12 @@ def at_toy_size(script, arguments):
     del search["space"]
     if "my_images" in arguments:
         del training["dataset"], search["dataset"]
+    if "own" in arguments or "--finalists" in arguments:
+        search |= {"finalists": 2, "finalist_steps": 1, "final_channels": 2, "final_layers": 3}
+    if arguments[0] == "compare":
+        return [*arguments, *words(training), "--seeds", "0"]
+    if "--resume" in arguments:
+        return arguments
     if script == "experiment":  # the DARTS space is slow even at toy size, and is tested elsewhere
         more = ["--seeds", "0", "--repeats", "1", "--sample", "5", "--space", "nb201"]
         more += ["--preset", "demo"] * ("nb201" in arguments[:1])
@@ -87,7 +94,8 @@ def test_links_and_names_lead_somewhere(page):
     for module, names in re.findall(r"`([a-z_]+)((?:\.\w+)+)`", text):
         if names == ".py":
             assert any(
-                (ROOT / at / f"{module}.py").exists() for at in (".", "backends", "benchmarks")
+                (ROOT / at / f"{module}.py").exists()
+                for at in (".", "backends", "formats", "benchmarks")
             )
         elif (ROOT / f"{module}.py").exists() and names not in (".c", ".json"):
             found = importlib.import_module(module)

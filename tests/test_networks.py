@@ -18,6 +18,7 @@ import operations
 import proxy
 from backends import Cpu, Work
 from spaces import DARTS, NB201, Sizes
+from support import ROOT
 
 SETS = {
     "cifar10": (model.NetworkCIFAR, 36, 10, 20),
@@ -41,8 +42,8 @@ def fill(net):
 
 
 @pytest.mark.parametrize("fast", [False, True])
-def test_reference_outputs(shared, fast):
-    reference = json.loads((shared / "reference_outputs.json").read_text())
+def test_reference_outputs(fast):
+    reference = json.loads((ROOT / "tests/data/reference_outputs.json").read_text())
     for seed, text in reference["derived"].items():
         assert str(genotypes.derive(np.random.RandomState(int(seed)).rand(2, 14, 8))) == text
     assert len({case["network"] for case in reference["networks"]}) == 3
@@ -71,8 +72,8 @@ def test_reference_outputs(shared, fast):
         assert norm.item() == pytest.approx(case["gradient_norm"], rel=0.01)
 
 
-def test_published_cells_and_their_sizes(shared):
-    cells = json.loads((shared / "published_cells.json").read_text())["cells"]
+def test_published_cells_and_their_sizes():
+    cells = json.loads((ROOT / "tests/data/published_cells.json").read_text())["cells"]
     assert cells.keys() == genotypes.PUBLISHED.keys() and len(cells) == 16
     for name, cell in cells.items():
         ours = json.loads(json.dumps(genotypes.PUBLISHED[name]))

@@ -1,5 +1,6 @@
 """Away from the checkout: installed, and as copied files."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import evaluate
-from support import ENVIRONMENT, ROOT, SEARCH, TRAIN, populations, words
+from support import ENVIRONMENT, ROOT, SEARCH, TRAIN, populations, snapshot, words
 from train_final import train
 from train_search import search
 
@@ -30,7 +31,7 @@ def install(*what):
 
 @pytest.fixture
 def repository():
-    for name in "tools", "backends":
+    for name in "tools", "backends", "formats":
         shutil.copytree(ROOT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))
     for pattern in "*.py", "*.toml", "README.md", "LICENSE":
         for path in ROOT.glob(pattern):
@@ -96,3 +97,43 @@ def test_six_files_work_beside_a_strangers_utils():
     Path("utils.py").write_text("raise SystemExit('the stranger\\'s utils was imported')")
     Path("main.py").write_text(STRANGER)
     assert run(sys.executable, "main.py") == "(2,)\n2 7\n2 7\n"
+
+
+HOST = {
+    "genotypes.py": """
+PRIMITIVES = "max_pool_3x3 avg_pool_3x3 skip_connect sep_conv_3x3 sep_conv_5x5 none".split()
+""",
+    "utils.py": "raise SystemExit('the utils of the host were imported')",
+    "operations.py": "raise SystemExit('the operations of the host were imported')",
+    "host.py": """
+import torch
+from genotypes import PRIMITIVES
+steps = []
+def train_batches(): return range(3)
+def train_step(batch, alpha): steps.append(alpha)
+def validate(alpha): return float(alpha.softmax(-1)[..., PRIMITIVES.index("sep_conv_3x3")].sum())
+def operation(row): return PRIMITIVES[torch.tensor(row)[:-1].argmax()]
+""",
+}
+AFTERWARDS = """
+import host
+from vendor.evnas import train_search
+for matrix, nodes in zip(best, nested(cell)[::2]):
+    for node, first_row in zip(nodes, (0, 2, 5, 9)):
+        assert [op for op, _ in node] == [host.operation(matrix[first_row + n]) for _, n in node]
+assert str(cell).count("sep_conv_3x3") >= 13 and len(host.steps) == 90
+train_search.search(fitness=lambda cell: 0, generations=1, save="../run")
+"""
+
+
+def test_the_manuals_recipe_in_a_host_with_clashing_names(repository):
+    Path("host").mkdir()
+    for name, text in HOST.items():
+        Path("host", name).write_text(text)
+    before, page = snapshot("host"), (ROOT / "docs/other-repositories.md").read_text("utf-8")
+    command, example = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    arguments = command.replace("PATH_TO_EVNAS", str(repository)).split()[1:]
+    run(sys.executable, *arguments, "--no-index", "--no-build-isolation", directory="host")
+    assert len(example.splitlines()) <= 20
+    run(sys.executable, "-c", example + AFTERWARDS, directory="host")
+    assert before.items() <= snapshot("host").items()

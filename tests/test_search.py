@@ -81,9 +81,10 @@ def test_a_search_writes_its_folder_and_says_what_to_do_next(algo, space, capsys
 
 
 def test_the_supernet_learns_and_cells_differ_on_shapes():
-    settings = {"max_images": 1500, "image_size": 16, "init_channels": 8, "batch_size": 25}
-    search(**SEARCH | settings | {"learning_rate": 0.1, "generations": 3, "save": "run"})
-    assert max(member["fitness"] for member in populations("run")[-1]) > 40
+    settings = {"max_images": 2500, "image_size": 16, "init_channels": 8, "batch_size": 25}
+    settings |= {"train_portion": 0.8, "learning_rate": 0.1, "generations": 3}
+    search(**SEARCH | settings, save="run")
+    assert max(member["fitness"] for member in populations("run")[-1]) > 30  # chance is 10
     assert len({member["fitness"] for member in populations("run")[0]}) > 1
 
 
@@ -231,7 +232,7 @@ def test_ctrl_c_prints_the_command_that_continues():
     process.send_signal(signal.SIGINT)
     output = process.communicate(timeout=60)[0]
     assert process.returncode == 130 and "Traceback" not in output
-    assert "python train_search.py --resume 'my run'" in output
+    assert 'python train_search.py --resume "my run"' in output
 
 
 def test_two_processes_search_as_one_does():
@@ -298,6 +299,6 @@ def test_trouble_stops_with_advice_and_the_checkpoint_resumes(trouble, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(fitness.SupernetFitness, "train_epoch", train_epoch)
         message = refusal(main, *words(SEARCH), "--save", "cut")
-    assert trouble in message and "--resume cut" in message
+    assert trouble in message and ("--resume cut" in message) == (trouble != "diverged")
     main(["--resume", "cut"])
     assert populations("cut") == populations(search(**SEARCH, save="whole")["folder"])

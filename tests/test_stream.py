@@ -105,7 +105,7 @@ def test_workers_last_send_bytes_and_change_nothing():
     assert len(workers) == 2 and set(multiprocessing.active_children()) - others == workers
     assert torch.equal(one_pass(load().splits["train"], augmentation), first)
     reader = image_stream._Reader(split.source, split.spec)
-    pairs = [reader[n, 0, True] for n in range(len(split))]
+    pairs = [reader[n, 0, augmentation] for n in range(len(split))]
     photos = [pair for pair in pairs if pair[0].dtype == torch.uint8]
     assert len(photos) == len(pairs) - 1 and image_stream._collate(photos)[0].dtype == torch.uint8
     assert image_stream._collate(pairs)[0].max() <= 1

@@ -72,7 +72,7 @@ def test_the_result_is_the_last_epochs_and_evaluate_agrees(monkeypatch):
     history = utils.read_history(Path("run"))
     assert [line["epoch"] for line in history] == [1, 2]
     measured = evaluate.evaluate(weights="run/checkpoint.pt")
-    assert measured == {key: result[key] for key in ("params", "madds", "top1", "top5")}
+    assert all(measured[key] == result[key] for key in ("params", "madds", "top1", "top5"))
 
     scores = iter([90.0, 40.0])
     monkeypatch.setattr("learner.accuracy", lambda *_: {"top1": next(scores)})
@@ -129,10 +129,16 @@ def test_two_processes_train_survive_a_kill_and_count_each_image_once(shared):
     output = finish(start("train_imagenet.py", "--resume", "run", processes=2))
     history = utils.read_history(Path("run"))
     assert [line["epoch"] for line in history] == [1, 2, 3, 4, 5, 6]
-    assert history[-1]["loss"] < history[0]["loss"]
     assert output.count("epoch 6/6") == 1 and "91 test" in output
     alone = evaluate.evaluate(weights="run", workers=0)
     assert (alone["top1"], alone["top5"]) == (history[-1]["top1"], history[-1]["top5"])
+
+
+def test_two_processes_learn():
+    settings = TRAIN | {"dataset": image_folder("images", count=40), "max_images": None}
+    settings |= {"arch": CELL_201, "init_channels": 4, "epochs": 10, "batch_size": 16}
+    finish(start("train_final.py", *words(settings), "--save", "run", processes=2))
+    assert min(line["loss"] for line in utils.read_history(Path("run"))) < 0.35  # ln 2 is chance
 
 
 def test_spawned_loaders_give_what_the_main_process_would(monkeypatch):
@@ -196,7 +202,10 @@ def test_weights_that_do_not_fit_are_refused_whole():
     torch.save(state, "net.pt")
     assert "name it with --arch" in refusal(evaluate.main, "--weights", "net.pt")
     search(**SEARCH, save="search")
-    assert "supernet" in refusal(evaluate.main, "--weights", "search")
+    assert "pass that folder to --arch" in refusal(evaluate.main, "--weights", "search")
+    assert "folder to --arch" in refusal(evaluate.main, "--arch", "search/checkpoint.pt")
+    torch.save(weights("search"), "net.pt")
+    assert "supernet" in refusal(evaluate.main, "--weights", "net.pt")
 
 
 def test_sizes_need_no_data(capsys):

@@ -32,7 +32,7 @@ def _find_in(folder, path):
 
 __path__ = _find_in({root!r}, {root!r} + "/.")
 """
-_FOLDERS = ["backends"]
+_FOLDERS = ["backends", "formats"]
 
 
 def _rewritten(path: Path, text: str, rules: list[tuple[str, str]], names: list[str]) -> str:

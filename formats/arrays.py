@@ -1,0 +1,126 @@
+"""Images and labels as arrays, in an .npz or as .npy files, and the scale of their values."""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import formats
+from formats import Found
+from utils import UserError
+
+_ROLES = {
+    "y": {"y", "label", "labels", "target", "targets"},
+    "x": {"x", "image", "images", "img", "imgs", "input", "inputs", "data"},
+}
+
+
+def scale_of(x: np.ndarray) -> str:
+    """What training images say about the scale of all that their network will meet."""
+    if x.dtype == np.uint8 or (x.min() >= 0 and x.max() <= 1):
+        return "bytes"
+    return "0 to 255" if x.min() >= 0 and x.max() <= 255 else "as is"
+
+
+def on_scale(x: np.ndarray, scale: str | None) -> np.ndarray:
+    """As bytes, or as floats in which 1 is white if anything is.
+
+    bytes      white is 255 or, where the values leave no doubt, 1
+    0 to 255   white is 255, whatever the type
+    as is      the numbers are measurements, whatever the type
+    """
+    if x.dtype == np.uint8 or scale in (None, "as is"):
+        return x.astype(np.float32) if scale == "as is" and x.dtype == np.uint8 else x
+    with np.errstate(invalid="ignore"):
+        as_bytes = x.astype(np.uint8)
+    whole = (as_bytes == x).all()
+    if scale == "bytes" and not (x.max() > 1 and (whole or x.mean(dtype=float) > 1)):
+        return x
+    return as_bytes if whole else x.astype(np.float32) / 255
+
+
+@contextmanager
+def plain(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        raise UserError(f"cannot read {path} as plain arrays: {error}") from None
+
+
+def _check_size(path: Path, size: int, memory: float) -> None:
+    if size > memory:
+        raise UserError(
+            f"{path} unpacks to {size / 1e9:.1f} GB, and {memory / 1e9:.1f} GB fit in memory; "
+            "save its images as files, which --image_size and --max_images reduce as they are read"
+        )
+
+
+def from_npz(path: Path, memory: float, scale: str | None = None) -> Found:
+    if path.suffix.lower() in (".npy", ".csv", ".tsv"):
+        raise UserError(f"{path} is only a part of a data set: name its folder, {path.parent}")
+    with plain(path):
+        with zipfile.ZipFile(path) as archive:
+            _check_size(path, sum(entry.file_size for entry in archive.infolist()), memory)
+        with np.load(path, allow_pickle=False) as file:
+            return _read(path, list(file), file.__getitem__, scale)
+
+
+def from_npy(folder: Path, files: list[Path], memory: float, scale: str | None) -> Found:
+    _check_size(folder, sum(file.stat().st_size for file in files), memory)
+    by_name = {file.stem: file for file in files}
+
+    def load(name: str) -> np.ndarray:
+        with plain(by_name[name]):
+            return np.load(by_name[name], allow_pickle=False)
+
+    return _read(folder, list(by_name), load, scale)
+
+
+def _names(where: Path, names: list[str]) -> dict[str, dict[str, str]]:
+    """For each split, the name of its x and of its y. Of several, the plainest counts."""
+    candidates: dict[tuple[str, str], list[str]] = {}
+    for name in names:
+        words = set(formats.words(name))
+        if role := next((role for role, forms in _ROLES.items() if words & forms), None):
+            candidates.setdefault((formats.split_of(name) or "", role), []).append(name)
+    if ("train", "x") not in candidates:  # a bare x and y
+        candidates = {
+            ("train", role): x for (split, role), x in candidates.items() if not split
+        } | candidates
+    splits: dict[str, dict[str, str]] = {}
+    for (split, role), found in candidates.items():
+        found.sort(key=lambda name: (name.lower() != f"{role}_{split}", len(formats.words(name))))
+        alike = len(found) > 1 and len(formats.words(found[0])) == len(formats.words(found[1]))
+        if split and alike and found[0].lower() != f"{role}_{split}":
+            raise UserError(
+                f"{where} has both {found[0]} and {found[1]}: name the one to use {role}_{split}"
+            )
+        splits.setdefault(split, {})[role] = found[0]
+    return formats.settled(splits)
+
+
+def _read(where: Path, names: list[str], load: Callable[[str], Any], scale: str | None) -> Found:
+    found, used = Found({}), set[str]()
+    for split, pair in _names(where, names).items():
+        if len(pair) < 2 and (split, *pair) != ("test", "x"):  # which are unlabelled images
+            (has,), (lacks,) = pair.values(), _ROLES.keys() - pair.keys()
+            raise UserError(f"{where} has {has}, but no array {lacks}_{split} to go with it")
+        if len(pair) == 2:
+            x = load(pair["x"])
+            if x.ndim not in (3, 4) or x.dtype.kind not in "buif" or not x.size:
+                raise UserError(
+                    f"{where}: {pair['x']} is not images of numbers: {x.dtype} {x.shape}"
+                )
+            found.scale = scale = scale or scale_of(x)  # the training images come first
+            found.splits[split] = on_scale(x, scale), load(pair["y"])
+            used |= {*pair.values()}
+    if not found.splits:
+        raise UserError(f"{where} has no array x_train or y_train; it has {', '.join(names[:10])}")
+    found.left_out = [f"the array {name}" for name in names if name not in used]
+    return found

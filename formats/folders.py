@@ -1,0 +1,153 @@
+"""The layouts in which folders of images are distributed. `_LAYOUTS` is the table of them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import formats
+from formats import Found, arrays, labels
+from formats.tree import Folder, is_image
+from utils import UserError
+
+_Listing = tuple[list[str], list[str]]  # paths, and their classes
+_Splits = dict[str, _Listing]
+_HOLDERS = {"image", "images", "img", "imgs"}  # words in the name of a folder that is no class
+
+
+def _unwrapped(folder: Folder) -> Folder:
+    """Past the folders that unpacking wraps around the classes."""
+    while len(folder.filled) == 1 and folder.filled[0].filled and not _has_own_images(folder):
+        folder = folder.filled[0]
+    return folder
+
+
+def _has_own_images(folder: Folder) -> bool:
+    return any(map(is_image, folder.files))
+
+
+def _classes(folder: Folder) -> _Listing:
+    for one in folder.folders:
+        if not one.images:
+            others = f", only {', '.join(one.left_out([]))}" if one.all_files else ""
+            raise UserError(f"class {one.name!r} is empty: no images in {one.path}{others}")
+    if not folder.folders:
+        raise UserError(
+            f"{folder.path} has no class folders: put images in {folder.path / 'CLASS'}/, or "
+            "list their classes in a labels.csv, with the columns image and label"
+        )
+    paths = [path for one in folder.folders for path in one.images]
+    return paths, [one.name for one in folder.folders for _ in one.images]
+
+
+def _split_folders(root: Folder) -> dict[str, Folder]:
+    """Its folders that are splits. One with no folders in it could be the class "test tube"."""
+    candidates: dict[str, list[Folder]] = {}
+    for folder in root.filled:
+        inner = {formats.split_of(one.name, alone=True) for one in folder.filled}
+        wraps = {"train"} < inner and None not in inner  # as in train_data/{train,test}/
+        if (split := formats.split_of(folder.name, alone=not folder.filled)) and not wraps:
+            candidates.setdefault(split, []).append(folder)
+    count = sum(map(len, candidates.values()))
+    plain_train = any(one.name.lower() == "train" and one.filled for one in root.filled)
+    # Among classes, a lone train/ without folders holds pictures of trains.
+    if not (
+        count == len(root.filled) or plain_train or ("train" in candidates and len(candidates) > 1)
+    ):
+        return {}
+    found = {}
+    for split, folders in candidates.items():
+        plain = [one for one in folders if one.name.lower() == split] or folders
+        if len(plain) > 1:
+            raise UserError(
+                f"{root.path} has both {plain[0].name}/ and {plain[1].name}/: "
+                f"name the one to use {split}"
+            )
+        found[split] = plain[0]
+    return formats.settled(found)
+
+
+def _by_table(root: Folder) -> _Splits:
+    """train_images/ with train.csv, or images/ with labels.csv."""
+    holders = all(
+        formats.split_of(one.name) or _HOLDERS & {*formats.words(one.name)} for one in root.filled
+    )
+    sorted_already = any(
+        formats.split_of(one.name) and len(_unwrapped(one).filled) > 1 for one in root.filled
+    )
+    return labels.read(root) if (holders or len(root.filled) == 1) and not sorted_already else {}
+
+
+def _splits_of_classes(root: Folder) -> _Splits:
+    """train/CLASS/, with perhaps val/ and test/ beside train/."""
+    splits: _Splits = {}
+    for split, folder in _split_folders(root).items():
+        inner, known = _unwrapped(folder), set(splits.get("train", ([], []))[1])
+        unsorted = (
+            known and len(inner.filled) < 2 and known.isdisjoint(x.name for x in inner.filled)
+        )
+        if annotations := folder.ending("_annotations.txt"):
+            splits[split] = labels.annotated(folder, annotations[0])
+        elif unsorted and split == "val":
+            raise UserError(
+                f"{folder.path} is not sorted by class, as ImageNet's is not when it comes: move "
+                f"each image into {folder.path / 'CLASS'}/, or move the folder away"
+            )
+        elif not unsorted:  # or else it is a test set without labels
+            splits[split] = _classes(inner)
+    return splits
+
+
+def _classes_of_splits(root: Folder) -> _Splits:
+    """CLASS/train/, with perhaps val/ and test/ beside each train/."""
+    inside = {one: _split_folders(one) for one in root.filled}
+    if len(inside) < 2 or not any("train" in splits for splits in inside.values()):
+        return {}
+    found: _Splits = {}
+    for one, splits in inside.items():
+        if "train" not in splits:
+            raise UserError(f"some folders of {root.path} have a train/, but {one.name}/ has none")
+        if len(splits["train"].filled) > 1:
+            raise UserError(
+                f"{root.path} seems to hold several data sets, each with its own splits: "
+                f"name one, such as {one.path}"
+            )
+        for split, folder in splits.items():
+            paths, names = found.setdefault(split, ([], []))
+            paths += folder.images
+            names += [one.name] * len(folder.images)
+    return found
+
+
+def _wrapped(root: Folder) -> _Splits:
+    """Any of these, inside one more folder."""
+    if len(root.filled) != 1 or not (root.filled[0].filled or root.filled[0].ending(".csv")):
+        return {}
+    return _listing(root.filled[0])
+
+
+def _plain_classes(root: Folder) -> _Splits:
+    """CLASS/."""
+    return {"train": _classes(root)}
+
+
+_LAYOUTS: list[Callable[[Folder], _Splits]] = [
+    _by_table,
+    _splits_of_classes,
+    _classes_of_splits,
+    _wrapped,
+    _plain_classes,
+]
+
+
+def _listing(root: Folder) -> _Splits:
+    return formats.settled(next(splits for layout in _LAYOUTS if (splits := layout(root))))
+
+
+def read(path: Path, memory: float, scale: str | None = None) -> Found:
+    root = Folder(path)
+    if not root.images and (files := root.ending(".npy")):
+        found = arrays.from_npy(path, files, memory, scale)
+        found.left_out += root.left_out(file for file in root.files if Path(file) in files)
+        return found
+    splits = _listing(root)
+    used = [file for files, _ in splits.values() for file in files]
+    return Found(dict(splits), root.left_out([*used, *root.consulted()]))

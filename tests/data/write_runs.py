@@ -1,0 +1,69 @@
+"""Writes the run folders of runs_format_1.tar.xz. Run it in an empty folder, with a checkout of
+commit d37fe01 on PYTHONPATH, and pack that folder.
+"""
+
+import contextlib
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from PIL import Image
+
+import experiment
+import utils
+from train_final import train
+from train_imagenet import train as train_imagenet
+from train_search import search
+
+SEARCH = {"space": "nb201", "num_cells": 1, "pop_size": 3, "generations": 2}
+CELL = "|nor_conv_3x3~0|+|none~0|nor_conv_1x1~1|+|skip_connect~0|avg_pool_3x3~1|none~2|"
+RUNS = {
+    "evnas": (search, SEARCH),
+    "nevonas": (search, SEARCH | {"algo": "nevonas", "dataset": "arrays.npz"}),
+    "fast": (search, SEARCH | {"preset": "fast", "space": "darts", "layers": 3}),
+    "final": (train, {"arch": CELL, "num_cells": 1, "epochs": 2}),
+    "arrays": (train, {"arch": CELL, "num_cells": 1, "epochs": 2, "dataset": "arrays.npz"}),
+    "imagenet": (
+        train_imagenet,
+        {"layers": 3, "epochs": 2, "image_size": 32, "workers": 0, "auxiliary": False},
+    ),
+}
+
+
+@contextlib.contextmanager
+def stopped_after(saves):
+    def save(folder, state, original=utils.RunFolder.save, done=[]):  # noqa: B006
+        original(folder, state)
+        done.append(state)
+        if len(done) == saves:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(utils.RunFolder, "save", save):  # noqa: SIM117
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            yield
+
+
+rng = np.random.default_rng(0)
+labels = np.arange(60) % 2
+pixels = (rng.integers(150, size=(60, 8, 8, 3)) + 40 * labels[:, None, None, None]).astype("u1")
+for n in range(40):
+    Path("images", "ab"[labels[n]]).mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels[n]).save(f"images/{'ab'[labels[n]]}/{n}.png")
+splits = {"train": slice(30), "val": slice(30, 40), "test": slice(40, 50), "dev": slice(50, 60)}
+arrays = {
+    f"{k}_{name}": x[n] for name, n in splits.items() for k, x in (("x", pixels), ("y", labels))
+}
+np.savez("arrays.npz", **arrays | {"x_test": arrays["x_test"].astype("f4")})
+
+toy = {"dataset": "images", "init_channels": 2, "batch_size": 8, "device": "cpu"}
+with mock.patch("visualize.available", lambda: False):
+    for name, (run, settings) in RUNS.items():
+        run(**toy | settings, save=f"finished/{name}")
+        with stopped_after(1):
+            run(**toy | settings, save=f"stopped/{name}")
+    words = ["sweep_k", "--seeds", "0", "--preset", "fast"]
+    words += [word for name, x in (toy | SEARCH).items() for word in (f"--{name}", str(x))]
+    words += ["--train", "--init_channels 2 --num_cells 1 --epochs 1"]
+    experiment.main([*words, "--save", "finished/experiment"])
+    with stopped_after(4):
+        experiment.main([*words, "--save", "stopped/experiment"])
