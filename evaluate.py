@@ -180,8 +180,8 @@ def _accuracy(trained: Classifier, given: dict[str, Any], device: torch.device) 
     classes = found.classes if unknown else spec.classes
     utils.say(f"testing on {len(test):,} images of {flags.dataset}, on {device}")
     summary.left_out(found.left_out, image_files._losses(test._paths()))
-    examples = (image_files.as_float(spec.prepare(x)) for x in image_data._examples(test))
-    summary.warn("test", examples, spec.mean, spec.std)
+    examples = map(spec.prepare, image_data._examples(test, spec._share))
+    summary.warn("test", map(image_files.as_float, examples), spec.mean, spec.std)
     # Starting processes pays only for large images.
     workers = 0 if flags.workers is None and not trained.blueprint.imagenet else flags.workers
     images = image_stream.Stream(test, spec, device, workers)

@@ -254,8 +254,9 @@ def _for_training(flags: DataFlags, found: Catalog) -> Tensor:
     return torch.from_numpy(seen)
 
 
-def _examples(source: Source) -> Iterator[Tensor]:
-    return (source[n] for n in np.unique(np.linspace(0, len(source) - 1, 32).astype(int)))
+def _examples(source: Source, share: Any = None) -> Iterator[Tensor]:
+    chosen = np.unique(np.linspace(0, len(source) - 1, 32).astype(int))
+    return (source._read(n, share) for n in chosen)
 
 
 def sample(source: Source) -> list[Tensor]:
@@ -296,7 +297,7 @@ def _check_memory(
         side = int(min(shape[1:]) * (memory / needed) ** 0.5) - 1
         most = int(memory / each / len(counts))
         ways = [f"--image_size {side}"] if side >= 8 else []
-        ways += [f"--max_images {most}"] if most >= 4 * classes else []  # enough to split
+        ways += [f"--max_images {most}"] if most >= 2 * classes else []  # enough to split
         raise UserError(
             f"the images need {needed / 1e9:.1f} GB and {memory / 1e9:.1f} GB fit in memory; "
             f"use {' or '.join(ways) or 'a smaller --image_size together with --max_images'}"

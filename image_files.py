@@ -6,6 +6,7 @@ a (channels, height, width) tensor of bytes, or of floats in which 1 is white.
 
 import collections
 import hashlib
+import io
 import math
 import os
 import re
@@ -18,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from formats import Found, arrays, folders, legacy, tree
@@ -187,10 +188,21 @@ def from_dataset(dataset: Any, to_test: bool = False) -> Catalog:
     return _catalog("the Dataset", Found(splits), to_test, names)
 
 
+def _open(path: str) -> Image.Image:
+    try:
+        return Image.open(path, formats=_FORMATS)
+    except UnidentifiedImageError:
+        # Some malformed EXIF stops Pillow from opening a good JPEG. Renamed, it is passed over.
+        before, found, after = Path(path).read_bytes().partition(b"Exif\0\0")
+        if not found:
+            raise
+        return Image.open(io.BytesIO(before + b"None\0\0" + after), formats=["JPEG"])
+
+
 def read_image(path: str, header_only: bool = False, share: _Share | None = None) -> Any:
     """With `share`, a JPEG is decoded at a half, a quarter or an eighth where that is enough."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with _open(path) as image:
             if share and image.format in ("JPEG", "MPO"):
                 width, height = image.size
                 needed = share(width, height) if _orientation(image) > 4 else share(height, width)

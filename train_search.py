@@ -252,9 +252,10 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
                     run.load_state_dict(checkpoint)
             while len(run.history) < flags.generations:
                 run.generation()
-                # A supernet's weights would change while they wait to be written.
-                long = len(run.history) * flags.pop_size > 1000 and flags._fitness != "supernet"
-                folder.save(run.state_dict(), may_wait=long)
+                if len(run.history) * flags.pop_size <= 1000 or flags._fitness == "supernet":
+                    folder.save(run.state_dict())  # weights would change while they waited
+                else:
+                    folder._save_soon(run.state_dict())
                 _report(run.history[-1], flags.generations)
             result = run.result()
             if data and flags.finalists:

@@ -353,13 +353,15 @@ class RunFolder:
             return f"the same torchrun command, with --resume {_quoted(self.path)}"
         return command(self.script, "--resume", self.path)
 
-    def save(self, state: dict[str, Any], may_wait: bool = False) -> None:
-        """Write the checkpoint, and history.jsonl from its `history`.
-
-        Both grow with the run. If they `may_wait`, writing takes at most a tenth of its time.
-        """
+    def save(self, state: dict[str, Any]) -> None:
+        """Write the checkpoint, and history.jsonl from its `history`."""
         self._unsaved = state
-        if not may_wait or time.monotonic() > self._next_save:
+        self._flush()
+
+    def _save_soon(self, state: dict[str, Any]) -> None:
+        """Both files grow with the run. Saved like this, they take at most a tenth of its time."""
+        self._unsaved = state
+        if time.monotonic() > self._next_save:
             self._flush()
 
     def _flush(self) -> None:

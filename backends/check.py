@@ -60,7 +60,12 @@ def _on_trial(net: nn.Module, work: Work) -> Iterator[None]:
 def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
     """From the last of some batches, so that a replay meets other inputs than it recorded."""
     work, batches = backend.work, [_noise(backend.work, seed) for seed in range(calls)]
-    parameters = [p for p in backend.parameters() if p.requires_grad]
+    # The heads' gradients are so large that they would hide a fault in the cells'.
+    parameters = [
+        p
+        for name, p in backend.named_parameters()
+        if p.requires_grad and "classifier" not in name and "auxiliary_head" not in name
+    ]
 
     def logits(*batch: Tensor) -> Tensor:
         heads: Any = backend(*batch)

@@ -246,8 +246,9 @@ def test_every_orientation_and_malformed_exif():
     photograph, exif = Image.fromarray(rng.integers(256, size=(8, 12, 3), dtype="u1")), Image.Exif()
     exif.update({0x010F: "maker", 0x011A: 72.0, 0x0128: 2, 0x8769: {0x9003: "today"}})
     for exif[0x0112] in range(1, 9):
+        photograph.save("a.jpg", exif=exif)
+        photograph.save("a.tif", tiffinfo={0x0112: exif[0x0112]})
         for name in "a.jpg", "a.tif":
-            photograph.save(name, exif=exif)
             wanted = np.array(ImageOps.exif_transpose(Image.open(name)))
             assert np.array_equal(image_files.read_image(name).permute(1, 2, 0), wanted)
     for _ in range(300):

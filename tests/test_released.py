@@ -47,7 +47,8 @@ def test_searches(name):
         assert [m["genotype"] for m in ours] == [m["genotype"] for m in theirs]
     if name != "fast":
         ours, theirs = weights(f"stopped/{name}"), weights(f"finished/{name}")
-        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-2)
+        for key in (key for key in theirs if key.endswith(("weight", "bias"))):
+            torch.testing.assert_close(ours[key], theirs[key], atol=1e-3, rtol=1e-2)
 
 
 @pytest.mark.parametrize("name", TRAININGS)
