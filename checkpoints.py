@@ -95,6 +95,7 @@ class Classifier:
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
+            dynamo=True,
             verbose=False,
         )
         program.model.metadata_props["evnas"] = json.dumps(asdict(self.spec))

@@ -15,7 +15,9 @@ _HIDDEN = (".", "__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 def text(name: str) -> str:
     """A file's name, with each accent in one form whichever system saved it."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="replace"))
+    return unicodedata.normalize(
+        "NFC", name.encode(errors="surrogateescape").decode(errors="replace")
+    )
 
 
 def is_image(path: str) -> bool:

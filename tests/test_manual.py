@@ -52,8 +52,6 @@ def at_toy_size(script, arguments):
         search |= {"finalists": 2, "finalist_steps": 1, "final_channels": 2, "final_layers": 3}
     if arguments[0] == "compare":
         return [*arguments, *words(training), "--seeds", "0"]
-    if "--resume" in arguments:
-        return arguments
     if script == "experiment":  # the DARTS space is slow even at toy size, and is tested elsewhere
         more = ["--seeds", "0", "--repeats", "1", "--sample", "5", "--space", "nb201"]
         more += ["--preset", "demo"] * ("nb201" in arguments[:1])

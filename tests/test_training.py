@@ -135,7 +135,7 @@ def test_two_processes_train_survive_a_kill_and_count_each_image_once(shared):
 
 
 def test_two_processes_learn():
-    settings = TRAIN | {"dataset": image_folder("images", count=40), "max_images": None}
+    settings = TRAIN | {"dataset": image_folder("images", count=40), "max_images": 80}
     settings |= {"arch": CELL_201, "init_channels": 4, "epochs": 10, "batch_size": 16}
     finish(start("train_final.py", *words(settings), "--save", "run", processes=2))
     assert min(line["loss"] for line in utils.read_history(Path("run"))) < 0.35  # ln 2 is chance
