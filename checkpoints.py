@@ -82,6 +82,8 @@ class Classifier:
 
     def export_onnx(self, path: str | Path) -> None:
         """From `images`, normalised and in a batch of any size, to `logits`."""
+        if torch.__version__ < "2.11":
+            raise UserError(f"export needs torch 2.11 or later, and this is {torch.__version__}")
         try:
             import onnx
             import onnxscript  # noqa: F401
@@ -95,7 +97,6 @@ class Classifier:
             input_names=["images"],
             output_names=["logits"],
             dynamic_shapes=({0: torch.export.Dim("batch")},),
-            dynamo=True,
             verbose=False,
         )
         program.model.metadata_props["evnas"] = json.dumps(asdict(self.spec))

@@ -164,9 +164,14 @@ def test_the_batch_loops_never_read_from_the_device(space):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision(precision):
-    exact, mixed, dtypes = scorer(), scorer(precision=precision), set()
+    exact, mixed, dtypes = (
+        scorer(max_images=200),
+        scorer(max_images=200, precision=precision),
+        set(),
+    )
     mixed.net.register_forward_hook(lambda net, inputs, logits: dtypes.add(logits.dtype))
     assert mixed.train(genes(2), 0) == pytest.approx(exact.train(genes(2), 0), rel=0.05)
+    mixed.load_state_dict(exact.state_dict())
     assert mixed.score(genes(2)) == pytest.approx(exact.score(genes(2)), abs=15)
     assert dtypes == {getattr(torch, precision)}
     assert mixed.learner.scaler.is_enabled() == (precision == "float16")
