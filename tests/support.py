@@ -89,11 +89,11 @@ def image_folder(root, classes=("a", "b"), count=6, shape=(8, 8, 3), extension="
 
 
 def unpack_cifar(folder):
-    """All of the test images, and ten training images a class."""
+    """The first 200 test images of each class."""
     with tarfile.open(SHARED / "data/cifar10_jpeg.tar.xz", "r|xz") as archive:
         for member in archive:
             path = folder / member.name
-            if member.isfile() and ("test" in Path(member.name).parts or int(path.stem) < 10):
+            if member.isfile() and "test" in Path(member.name).parts and int(path.stem) < 200:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(archive.extractfile(member).read())
     return str(folder)

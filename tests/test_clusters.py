@@ -13,7 +13,7 @@ import image_data
 import parallel
 import train_final
 import utils
-from support import SEARCH, TRAIN, finish, image_folder, populations, refusal, start, words
+from support import SEARCH, TRAIN, image_folder, populations, refusal, start, words
 from train_search import main, search
 
 
@@ -29,13 +29,6 @@ def test_one_command_line_starts_is_stopped_and_continues():
         assert ("To continue: python train_search.py --resume run" in output) == (status == 143)
     with utils.RunFolder("train_search", None, "run", "")._locked():  # nobody has it now
         assert len(populations("run")) >= 2
-
-
-def test_every_process_names_the_same_folder():
-    code = "import train_search, os, sys; found = train_search.search(**eval(sys.argv[1]))\n"
-    Path("job.py").write_text(code + "open(os.environ['RANK'], 'w').write(found['folder'])")
-    finish(start(Path("job.py").resolve(), SEARCH, processes=2))
-    assert Path("0").read_text() == Path("1").read_text() == str(*Path("runs").iterdir())
 
 
 def test_moved_data_resumes_by_its_fingerprint():

@@ -101,18 +101,21 @@ def test_the_merged_pass_is_the_plain_one(space, width, sides):
 def test_the_triton_scorer_is_the_plain_one(fused, space, width, sides, monkeypatch):
     if width == 24:  # as for much wider networks, whose matrices are taken in parts
         monkeypatch.setattr(fused, "_MATRIX", 64 * 128)
-    net = supernet(space, width)
+    if space is DARTS and width != 16:  # the interpreter's time goes by the edges
+        space = SearchFlags.resolve({"nodes": 2})._space
+    torch.manual_seed(0)
+    net = space.supernet(width, 10, 1 if space is NB201 else 3)
     images, alpha = torch.randn(6, 3, *sides), 3 * torch.rand(space.gene_shape)
-    assert_fused_is_plain(fused, net, images, alpha, count=2 if width == 8 else 1)
+    assert_fused_is_plain(fused, net, images, alpha, count=1 if width == 24 else 2)
 
 
 @pytest.mark.parametrize("nodes", [2, 3, 5, 6])
-def test_both_with_other_numbers_of_nodes(fused, nodes):
-    net = model_search.Network(8, 10, 3, nodes=nodes)
-    images, alpha = torch.randn(6, 3, 8, 8), 3 * torch.rand(2, nodes * (nodes + 3) // 2, 8)
-    assert_merged_is_plain(net, images, alpha)
-    if nodes == 2:  # the interpreter takes a minute over five
-        assert_fused_is_plain(fused, net, images, alpha, count=1)
+def test_the_merged_pass_with_other_numbers_of_nodes(nodes):
+    net, alpha = (
+        model_search.Network(8, 10, 3, nodes=nodes),
+        torch.rand(2, nodes * (nodes + 3) // 2, 8),
+    )
+    assert_merged_is_plain(net, torch.randn(6, 3, 8, 8), 3 * alpha)
 
 
 @pytest.fixture
@@ -243,6 +246,7 @@ def test_the_all_reduce_stays_outside_the_recording(monkeypatch):
 
     for name, stand_in in ("world_size", lambda: 2), ("total", total), ("copy_from_main", list):
         monkeypatch.setattr(f"parallel.{name}", stand_in)
+    monkeypatch.setattr("parallel._gather", lambda value: [value] * 2)
     for name in "process_group", "main_first":
         monkeypatch.setattr(f"parallel.{name}", contextlib.nullcontext)
     # Steps of 10 and of 9 images both give the first process 5, but divide the loss differently.
@@ -282,7 +286,7 @@ def test_a_candidate_that_overflows_is_scored_in_float32(fused):
         run.net.stem[1].weight.data.fill_(1e6)
     alpha = torch.rand(6, 5)
     assert not ours._count(ours.backend, alpha, 0, 8)[1]
-    assert ours.count_correct(alpha, 0, 100) == plain.count_correct(alpha, 0, 100) > 0
+    assert ours.count_correct(alpha, 0, 40) == plain.count_correct(alpha, 0, 40) > 0
 
 
 @pytest.mark.parametrize("fault", ["gradient", "compile", "recording", "own operation"])

@@ -68,6 +68,8 @@ def at_toy_size(script, arguments):
 def test_commands(page, monkeypatch):
     monkeypatch.setattr("visualize.draw_search", lambda history, path: None)  # slow, and many
     monkeypatch.setattr("visualize.draw_training", lambda history, path: None)
+    if page.name == "papers.md":  # its experiments check their flags here, and run elsewhere
+        monkeypatch.setattr("experiment._Experiment.run", lambda experiment, argv: None)
     image_folder("my_images", ["cat", "dog"], count=10)
     cells = map(genotypes.Genotype201, itertools.product(genotypes.PRIMITIVES_201, repeat=6))
     rows = "".join(f"{cell},{n % 97}\n" for n, cell in enumerate(cells))

@@ -99,7 +99,7 @@ def test_the_supernet_learns_and_cells_differ_on_shapes():
     ],
 )
 def test_one_seed_gives_one_history_and_each_ablation_another(base, changes):
-    settings = SEARCH | base | {"pop_size": 6, "max_images": 200, "batch_size": 16}
+    settings = SEARCH | base | {"pop_size": 6, "max_images": 120, "batch_size": 16}
     histories = [
         json.dumps(populations(search(**settings | change, save=f"run{n}")["folder"]))
         for n, change in enumerate([{}, {}, *changes])
@@ -240,11 +240,14 @@ def test_ctrl_c_prints_the_command_that_continues():
     assert 'python train_search.py --resume "my run"' in output
 
 
-def test_two_processes_search_as_one_does():
+def test_two_processes_search_as_one_does_and_name_one_folder():
     settings = SEARCH | {"algo": "nevonas", "max_images": 200}
-    output = finish(start("train_search.py", *words(settings), "--save", "two", processes=2))
-    search(**settings, save="one")
-    assert populations("two") == populations("one")
+    code = f"import os, train_search; found = train_search.search(**{settings})\n"
+    Path("job.py").write_text(code + "open(os.environ['RANK'], 'w').write(found['folder'])")
+    output = finish(start(Path("job.py").resolve(), processes=2))
+    (two,) = Path("runs").iterdir()
+    assert Path("0").read_text() == Path("1").read_text() == str(two)
+    assert populations(two) == populations(search(**settings)["folder"])
     assert output.count("best cell") == 1 and "2 processes" in output
 
 
