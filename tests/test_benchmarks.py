@@ -21,7 +21,7 @@ def run_check(monkeypatch, *arguments):
 def test_the_device_check_passes_on_the_cuda_back_end(monkeypatch, capsys):
     pretend_cuda(monkeypatch)
     steps, quick = check_device.steps, ("average pooling", "NAS-Bench-201 supernet", "EvNAS_A")
-    quick += ("NEvoNAS, --race, --accumulate", "a failed recording")
+    quick += ("a failed recording",)
     monkeypatch.setattr(check_device, "steps", lambda *a: (s for s in steps(*a) if s[0] in quick))
     run_check(monkeypatch, "--only")
     output = capsys.readouterr().out

@@ -106,16 +106,16 @@ def test_the_triton_scorer_is_the_plain_one(fused, space, width, sides, monkeypa
     torch.manual_seed(0)
     net = space.supernet(width, 10, 1 if space is NB201 else 3)
     images, alpha = torch.randn(6, 3, *sides), 3 * torch.rand(space.gene_shape)
-    assert_fused_is_plain(fused, net, images, alpha, count=1 if width == 24 else 2)
+    assert_fused_is_plain(fused, net, images, alpha, count=2 if width == 8 else 1)
 
 
 @pytest.mark.parametrize("nodes", [2, 3, 5, 6])
 def test_the_merged_pass_with_other_numbers_of_nodes(nodes):
-    net, alpha = (
-        model_search.Network(8, 10, 3, nodes=nodes),
-        torch.rand(2, nodes * (nodes + 3) // 2, 8),
-    )
-    assert_merged_is_plain(net, torch.randn(6, 3, 8, 8), 3 * alpha)
+    """In float64, since on maps this small one ReLU that rounding flips moves a gradient."""
+    torch.manual_seed(nodes)
+    net = model_search.Network(8, 10, 3, nodes=nodes).double()
+    alpha = 3 * torch.rand(2, nodes * (nodes + 3) // 2, 8)
+    assert_merged_is_plain(net, torch.randn(6, 3, 8, 8).double(), alpha)
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def trained(shared):
 def test_both_on_a_trained_supernet(fused, trained):
     alpha = torch.from_numpy(NB201.encode(genotypes.parse(CELL_201))).float()
     assert_merged_is_plain(*trained, alpha)
-    assert_fused_is_plain(fused, *trained, alpha)
+    assert_fused_is_plain(fused, *trained, alpha, count=1)
 
 
 @pytest.mark.parametrize(("architecture", "size"), [(80, [8, 8, 6]), (90, [16, 32, 32])])

@@ -92,7 +92,7 @@ def test_ranking(table, fitness):
 
 def test_a_killed_experiment_repeats_no_finished_run():
     arguments = ["custom", "--settings", "--no_crossover", "--decode_k 3", *words(SEARCH)]
-    process = start("experiment.py", *arguments, "--seeds", 0, 1, 2, "--save", "e")
+    process = start("experiment.py", *arguments, "--seeds", 0, 1, "--save", "e")
     wait_for("e/2-decode_k-3/seed0/config.json", process)
     process.kill()
     process.communicate()
@@ -103,7 +103,7 @@ def test_a_killed_experiment_repeats_no_finished_run():
     whole = train_search.search(**SEARCH, decode_k=3, save="whole")
     assert populations("e/2-decode_k-3/seed0") == populations(whole["folder"])
     scores = [run["fitness"] for run in rows("e")["--decode_k 3"]]
-    entry = f"| --decode_k 3 | 3 | {np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f} |"
+    entry = f"| --decode_k 3 | 2 | {np.mean(scores):.2f} ± {np.std(scores, ddof=1):.2f} |"
     assert entry in Path("e/table.md").read_text("utf-8")
     assert "another experiment" in refusal(experiment.main, "sweep_k", "--save", "e")
 

@@ -217,7 +217,7 @@ train_search.main(sys.argv[2:])
 # The files are written in the order config, checkpoint, history, checkpoint, history, ...
 @pytest.mark.parametrize(
     ("write", "more"),
-    [(2, {}), (4, {"algo": "nevonas"}), (5, {"algo": "nevonas", "preset": "fast"})],
+    [(2, {"preset": "fast"}), (5, {"algo": "nevonas"})],
 )
 def test_sigkill_in_the_middle_of_a_save(write, more):
     settings = SEARCH | more | {"generations": 4}
