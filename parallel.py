@@ -42,7 +42,19 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
         return
     # The others wait while the first process downloads. A dead one is noticed without a timeout.
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=1))
+    timeout = timedelta(hours=1)
+    store, *_ = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives a restart, with the dead processes' addresses in it, so each start
+    # has keys of its own. Only on one machine do all processes have the same count of restarts.
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT") if _neighbours() == world_size() else 0
+    start = store.add(f"starts/{restarts}/{rank()}", 1)
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=dist.PrefixStore(f"{restarts}/{start}", store),
+        rank=rank(),
+        world_size=world_size(),
+        timeout=timeout,
+    )
     yield
     dist.barrier()
     dist.destroy_process_group()  # not after an error, when it could wait for the others

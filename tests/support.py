@@ -43,8 +43,9 @@ def refusal(main, *arguments):
     return message
 
 
-def start(script, *arguments, processes=1):
+def start(script, *arguments, processes=1, restarts=0):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    launcher += ["--max_restarts", str(restarts)]
     launcher = [*launcher, "--nproc_per_node", str(processes)] * (processes > 1)
     command = [sys.executable, *launcher, ROOT / script, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

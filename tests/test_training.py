@@ -119,14 +119,14 @@ def test_two_processes_train_survive_a_kill_and_count_each_image_once(shared):
     settings = {"dataset": shared / "data/imagenette_mini", "max_images": 41, "image_size": 32}
     settings |= {"init_channels": 8, "layers": 3, "epochs": 6, "batch_size": 16, "workers": 0}
     settings |= {"learning_rate": 0.02, "device": "cpu", "save": "run"}
-    process = start("train_imagenet.py", *words(settings), processes=2)
+    process = start(
+        "train_imagenet.py", *words(settings), "--resume", "run", processes=2, restarts=1
+    )
     wait_for("run/checkpoint.pt", process)
     children = subprocess.check_output(["pgrep", "-P", str(process.pid), "-f", "train_imagenet"])
     os.kill(int(children.split()[-1]), signal.SIGKILL)
-    process.communicate(timeout=120)
-    assert process.returncode != 0 and not Path("run/result.json").exists()
-
-    output = finish(start("train_imagenet.py", "--resume", "run", processes=2))
+    output = finish(process)
+    assert "resuming run" in output
     history = utils.read_history(Path("run"))
     assert [line["epoch"] for line in history] == [1, 2, 3, 4, 5, 6]
     assert output.count("epoch 6/6") == 1 and "41 test" in output
