@@ -132,7 +132,7 @@ class Stream:
         self.labels = torch.from_numpy(source.labels)
         self.workers = min(8, parallel._cores()) if workers is None else workers
         if self.workers and device.type == "cpu":  # or our threads would spin on their cores
-            threads.sleep_when_waiting()
+            threads.sleep_when_crowded()
         self._idle: list[Any] = []  # loaders: a second one starts only if two passes overlap
 
     def __len__(self) -> int:

@@ -20,7 +20,7 @@ def _fastest(device: torch.device) -> type[Backend]:
 def choose(net: nn.Module, work: Work, asked: str = "auto") -> Backend:
     """The fastest back end that gives the plain definition's results on this device."""
     if work.device.type == "cpu":
-        threads.sleep_when_waiting()
+        threads.sleep_when_crowded()
     if asked == "plain":
         return Backend(net, work)
     kind = _fastest(work.device)
