@@ -28,10 +28,12 @@ from trainer import Trainer, TrainFlags
 
 _Member = dict[str, Any]
 # Each round's share of the steps, its seeds, and the share of all finalists that goes on from it.
-_ROUNDS = [(1 / 4, [0], 1 / 2), (1 / 2, [1], 1 / 4), (1, [2, 3, 4], 0)]
+_ROUNDS = [(1 / 4, [0], 1 / 2), (1 / 2, [1], 1 / 4), (1, [2], 1 / 8), (1, [2, 3, 4], 0)]
 _STAGES = 8  # of a finalist's schedule, each at one learning rate
 _VALIDATION_IMAGES = 4000
-_MARGIN = 1.5  # standard errors, by which a finalist must beat the fast pick
+# The standard errors by which a finalist must beat the fast pick. A shrunk network flatters light
+# cells, whose early lead the full one's longer training takes back, so there they need more.
+_MARGIN, _MARGIN_IF_FLATTERED = 1, 3
 
 
 def _cell(member: _Member) -> Cell:
@@ -105,9 +107,12 @@ class _Finals:
         ]
         self.width, self.depth = self.space.final_size
         self._shrink(_cell(max(self.finalists, key=lambda member: member["madds"])))
+        trained_at = np.array([self.width, self.depth, *self.train.spec.shape])
+        self.shrunk = (trained_at < [*self.space.final_size, *data.final_shape]).any()
         self.val = image_data._Subset(self.val, torch.arange(len(self.val))[:_VALIDATION_IMAGES])
         # In --preset own, the fast pick stays to the end.
         self.kept = self.finalists[:1] if flags.preset == "own" else []
+        self.losses = {member["genotype"]: 0.0 for member in shortlist}  # summed over the rounds
         self.seconds, self.steps_done, self.steps_left = 0.0, 0, 0
 
     def _shrink(self, largest: Cell) -> None:
@@ -154,12 +159,13 @@ class _Finals:
         return max(2, math.ceil(len(self.finalists) * _ROUNDS[number][2]))
 
     def _planned(self, first: int, running: int) -> int:
-        """The steps of this round and the later ones."""
+        """The steps of this round and the later ones. A seed that returns is not trained again."""
         counts = [running, *map(self._places, range(first, len(_ROUNDS) - 1))]
-        rounds = zip(counts, _ROUNDS[first:], strict=True)
-        return sum(
-            n * len(seeds) * math.ceil(share * self.steps) for n, (share, seeds, _) in rounds
-        )
+        trainings: dict[tuple[int, int], int] = {}
+        for count, (share, seeds, _) in zip(counts, _ROUNDS[first:], strict=True):
+            for seed in seeds:
+                trainings.setdefault((math.ceil(share * self.steps), seed), count)
+        return sum(steps * count for (steps, _), count in trainings.items())
 
     def _round(
         self, running: list[_Member], steps: int, seeds: list[int], save: Callable[[], None]
@@ -191,6 +197,7 @@ class _Finals:
             loss, top1 = np.array([self.trainings[k] for k in jobs if jobs[k][0] is member]).T
             member |= {"steps": steps, "seeds": len(seeds), "val_loss": float(loss.mean())}
             member["val_top1"] = float(top1.mean())
+            self.losses[member["genotype"]] += member["val_loss"]
             if len(seeds) > 1:
                 member["val_deviation"] = float(top1.std(ddof=1))
 
@@ -217,14 +224,13 @@ class _Finals:
         return math.sqrt(top1 * (100 - top1) / len(self.val))
 
     def _cut(self, running: list[_Member], places: int) -> list[_Member]:
-        """By validation loss, which tells cells apart earlier than accuracy does."""
+        """By the rounds' summed validation loss, which tells cells apart before accuracy does."""
         chance = 100 * int(self.val.labels.bincount().max()) / len(self.val)
-        early = running[0]["steps"] < self.steps / 2
-        if early and max(m["val_top1"] for m in running) < chance + 3 * self._sampling_error(
-            chance
-        ):
-            return running  # none has begun to learn
-        return sorted(running, key=lambda m: (m not in self.kept, m["val_loss"]))[:places]
+        learning = max(m["val_top1"] for m in running) >= chance + 3 * self._sampling_error(chance)
+        if not learning and running[0]["steps"] < self.steps / 2:
+            return running
+        ranked = sorted(running, key=lambda m: (m not in self.kept, self.losses[m["genotype"]]))
+        return ranked[:places]
 
     def _winner(self, running: list[_Member]) -> tuple[_Member, str]:
         best = max(running, key=lambda member: member["val_top1"])
@@ -234,10 +240,12 @@ class _Finals:
             return fast, "The fast pick stays: it did best on the validation images."
         variance = np.mean([member["val_deviation"] ** 2 for member in running])
         of_seeds = math.sqrt(2 * variance / best["seeds"])
-        noise = _MARGIN * math.hypot(of_seeds, self._sampling_error(best["val_top1"]))
+        flattered = self.shrunk and best["params"] < 0.9 * fast["params"]
+        errors = _MARGIN_IF_FLATTERED if flattered else _MARGIN
+        margin = errors * math.hypot(of_seeds, self._sampling_error(best["val_top1"]))
         lead = best["val_top1"] - fast["val_top1"]
-        figures = f"it is {lead:.1f} points behind the best, and the noise is {noise:.1f}"
-        if lead > noise:
+        figures = f"it is {lead:.1f} points behind the best, and the margin is {margin:.1f}"
+        if lead > margin:
             return best, f"The fast pick is replaced: {figures}."
         return fast, f"The fast pick stays: {figures}."
 

@@ -110,7 +110,7 @@ class SearchFlags(RunFlags):
         (
             {"preset": "own"},
             {"fitness": "proxy", "num_cells": 1, "generations": 30, "pop_size": 50}
-            | {"finalists": 12, "batch_size": 64, "train_portion": 0.8},
+            | {"finalists": 24, "batch_size": 64, "train_portion": 0.8},
         ),
         (
             {"preset": "demo"},

@@ -95,6 +95,35 @@ def test_the_fast_pick_stays_to_the_end_and_yields_only_to_a_margin(
     assert ("is replaced" in found["verdict"]) == (replaced and preset == "own")
 
 
+@pytest.mark.parametrize(
+    ("madds", "light", "replaced"), [(99, True, True), (1e-6, False, True), (1e-6, True, False)]
+)
+def test_a_light_cell_needs_a_wider_margin_in_a_shrunk_network(madds, light, replaced, monkeypatch):
+    def trained(finals, member, seed, steps):  # a lead of two standard errors of 80 images
+        fast = member is finals.finalists[0]
+        member["params"] = 50 if light and not fast else 100
+        return [1, 39 if fast else 50]
+
+    monkeypatch.setattr(ranking._Finals, "_train", trained)
+    final = {"image_size": 16, "final_channels": 16}
+    found = search(**OWN | final | {"max_images": 400, "finalist_madds": madds})
+    assert ("is replaced" in found["verdict"]) == replaced
+
+
+def test_a_cut_goes_by_all_rounds_and_no_training_is_repeated(monkeypatch, capsys):
+    calls = []
+
+    def trained(finals, member, seed, steps):  # the second is lucky in the second round alone
+        calls.append((place := finals.finalists.index(member), seed))
+        return [[[0, 3, 1, 1], [0, 1, 2, 2], [0] * 4][min(seed, 2)][place] if place < 4 else 9, 50]
+
+    monkeypatch.setattr(ranking._Finals, "_train", trained)
+    search(**OWN | {"finalists": 8, "max_images": 400})
+    assert {place for place, seed in calls if seed == 4} == {0, 2}
+    assert len(calls) == len(set(calls)) == 8 + 4 + 2 * 3
+    assert "; 0 s left\n\n" in capsys.readouterr().out
+
+
 def test_nobody_leaves_while_all_are_at_chance(monkeypatch):
     monkeypatch.setattr(ranking._Finals, "_train", lambda *_: [2.3, 10.0])
     found = search(**OWN | {"finalists": 8})
