@@ -144,6 +144,7 @@ class Stream:
             batch_sampler=_Keys(),
             num_workers=self.workers,
             collate_fn=_collate,
+            worker_init_fn=parallel._stop_quietly,
             persistent_workers=self.workers > 0,
             generator=torch.Generator(),  # or only a loader's first pass would draw from the run's
         )

@@ -2,18 +2,21 @@
 
 import errno
 import math
+import multiprocessing
 import os
+import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 _ALONE = ContextVar("alone", default=False)
 
@@ -84,6 +87,37 @@ def _gather(value: Any) -> list[Any]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def _stop_quietly(_worker: int) -> None:
+    """A cluster's SIGTERM reaches a loader's workers too, whose death would hide our advice."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def _can_fork() -> bool:
+    """Whether copies of this process could train side by side. None can once autograd saw a GPU."""
+    allowed = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    spare_cores = world_size() == 1 and min(torch.get_num_threads(), _cores()) > 1
+    return allowed and spare_cores and not torch.accelerator.is_available()
+
+
+def _share_out(task: Callable[[str], Any], keys: list[str], fork: bool) -> Iterator[dict[str, Any]]:
+    """Yields {key: task(key)} as they get done, by a fork for each core or torchrun's processes."""
+    if fork and keys:
+        yield from DataLoader(  # its workers have one thread each, and end when we do
+            cast(Dataset[str], keys),
+            batch_size=None,
+            collate_fn=lambda key: {key: task(cast(str, key))},
+            num_workers=min(len(keys), torch.get_num_threads(), _cores()),
+            worker_init_fn=_stop_quietly,
+            multiprocessing_context="fork",
+        )
+        return
+    for first in range(0, len(keys), world_size()):
+        mine = keys[first + rank() :][:1]
+        with _alone():
+            done = {key: task(key) for key in mine}
+        yield {key: value for part in _gather(done) for key, value in part.items()}
 
 
 def sum_gradients(parameters: Iterable[Tensor]) -> None:

@@ -29,6 +29,11 @@ from trainer import Trainer, TrainFlags
 _Member = dict[str, Any]
 # Each round's share of the steps, its seeds, and the share of all finalists that goes on from it.
 _ROUNDS = [(1 / 4, [0], 1 / 2), (1 / 2, [1], 1 / 4), (1, [2], 1 / 8), (1, [2, 3, 4], 0)]
+# Where seeds differ by more than the validation images can tell, the finals go on to these.
+_NOISY_ROUNDS = [_ROUNDS[0], (1 / 2, [1], 1 / 3), (1, [2, 3, 4], 1 / 8), (1, [*range(2, 8)], 0)]
+_SMALL = (
+    10e6  # multiply-adds up to which a second thread adds little, so each core takes a finalist
+)
 _STAGES = 8  # of a finalist's schedule, each at one learning rate
 _VALIDATION_IMAGES = 4000
 # The standard errors by which a finalist must beat the fast pick. A shrunk network flatters light
@@ -101,28 +106,31 @@ class _Finals:
         self.classes = len(data.spec.classes)
         self.steps = flags.finalist_steps or min(500, 25 * -(-len(self.train) // flags.batch_size))
         final = Sizes(self.space, self.classes, data.final_shape)
-        self.finalists = [
+        self.finalists: list[_Member] = [
             member | model.sizes(final._network(_cell(member)), data.final_shape)
             for member in shortlist
         ]
         self.width, self.depth = self.space.final_size
-        self._shrink(_cell(max(self.finalists, key=lambda member: member["madds"])))
+        madds = self._shrink(_cell(max(self.finalists, key=lambda member: member["madds"])))
+        self.fork = madds <= _SMALL and parallel._can_fork()
         trained_at = np.array([self.width, self.depth, *self.train.spec.shape])
         self.shrunk = (trained_at < [*self.space.final_size, *data.final_shape]).any()
         self.val = image_data._Subset(self.val, torch.arange(len(self.val))[:_VALIDATION_IMAGES])
         # In --preset own, the fast pick stays to the end.
         self.kept = self.finalists[:1] if flags.preset == "own" else []
-        self.losses = {member["genotype"]: 0.0 for member in shortlist}  # summed over the rounds
+        self.rounds = _ROUNDS
+        self.losses: dict[str, dict[str, float]] = {}  # each finalist's, by training
         self.seconds, self.steps_done, self.steps_left = 0.0, 0, 0
 
-    def _shrink(self, largest: Cell) -> None:
-        """Until the largest finalist is within the budget: the width, the images, the depth."""
+    def _shrink(self, largest: Cell) -> int:
+        """The width, the images, the depth, until its multiply-adds are within the budget."""
         least_depth = 3 if self.space.depth_flag == "layers" else 1
         while True:
             shape = self.train.spec.shape
             net = self.space.network(self.width, self.classes, self.depth, False, largest, shape[0])
-            if model.count_madds(net, shape) <= 1e6 * (self.flags.finalist_madds or math.inf):
-                return
+            madds = model.count_madds(net, shape)
+            if madds <= 1e6 * (self.flags.finalist_madds or math.inf):
+                return madds
             if self.width > 8:
                 self.width = max(8, self.width // 16 * 8)
             elif min(shape[1:]) >= 28:
@@ -130,7 +138,7 @@ class _Finals:
             elif self.depth > least_depth:
                 self.depth -= 1
             else:
-                return
+                return madds
 
     def decide(self, save: Callable[[], None]) -> dict[str, Any]:
         """The winner's entries of result.json. `save` is called after every training."""
@@ -140,14 +148,13 @@ class _Finals:
             f"--{self.space.depth_flag} {self.depth}, on {height}x{width} pixels, "
             f"for up to {self.steps} steps"
         )
-        running = self.finalists
-        for number, (share, seeds, _) in enumerate(_ROUNDS):
-            last = number == len(_ROUNDS) - 1
-            if not last and len(running) <= self._places(number):
-                continue
-            self.steps_left = self._planned(number, len(running))
-            self._round(running, math.ceil(share * self.steps), seeds, save)
-            running = running if last else self._cut(running, self._places(number))
+        if self.fork:  # one step, to compile and check the back end here and not in every fork
+            self._train(self.finalists[0], 0, 1)
+        running = self._hold(save)
+        if self._seed_error(running) > self._sampling_error(max(m["val_top1"] for m in running)):
+            utils.say("the seeds disagree, so more finalists get more of them")
+            self.rounds = _NOISY_ROUNDS
+            running = self._hold(save)
         winner, verdict = self._winner(running)
         ranked = sorted(
             self.finalists,
@@ -155,14 +162,27 @@ class _Finals:
         )
         return winner | {"finalists": ranked, "verdict": verdict}
 
+    def _hold(self, save: Callable[[], None]) -> list[_Member]:
+        """The rounds, of which no training is done twice. Returns those in the last."""
+        running = self.finalists
+        self.losses = {member["genotype"]: {} for member in running}
+        for number, (share, seeds, _) in enumerate(self.rounds):
+            last = number == len(self.rounds) - 1
+            if not last and len(running) <= self._places(number):
+                continue
+            self.steps_left = self._planned(number, len(running))
+            self._round(running, math.ceil(share * self.steps), seeds, save)
+            running = running if last else self._cut(running, self._places(number))
+        return running
+
     def _places(self, number: int) -> int:
-        return max(2, math.ceil(len(self.finalists) * _ROUNDS[number][2]))
+        return max(2, math.ceil(len(self.finalists) * self.rounds[number][2]))
 
     def _planned(self, first: int, running: int) -> int:
         """The steps of this round and the later ones. A seed that returns is not trained again."""
-        counts = [running, *map(self._places, range(first, len(_ROUNDS) - 1))]
+        counts = [running, *map(self._places, range(first, len(self.rounds) - 1))]
         trainings: dict[tuple[int, int], int] = {}
-        for count, (share, seeds, _) in zip(counts, _ROUNDS[first:], strict=True):
+        for count, (share, seeds, _) in zip(counts, self.rounds[first:], strict=True):
             for seed in seeds:
                 trainings.setdefault((math.ceil(share * self.steps), seed), count)
         return sum(steps * count for (steps, _), count in trainings.items())
@@ -177,16 +197,12 @@ class _Finals:
         }
         waiting = [key for key in jobs if key not in self.trainings]
         self.steps_left -= steps * (len(jobs) - len(waiting))
-        while waiting:  # each process takes one
-            now, waiting = waiting[: parallel.world_size()], waiting[parallel.world_size() :]
-            start, mine = time.perf_counter(), {}
-            for key in now[parallel.rank() : parallel.rank() + 1]:
-                with parallel._alone():
-                    mine[key] = self._train(*jobs[key], steps)
-            for done in parallel._gather(mine):
-                self.trainings.update(done)
+        start = time.perf_counter()
+        for now in parallel._share_out(lambda k: self._train(*jobs[k], steps), waiting, self.fork):
+            self.trainings.update(now)
             save()
             self.seconds += time.perf_counter() - start
+            start = time.perf_counter()
             self.steps_done += steps * len(now)
             self.steps_left -= steps * len(now)
             left = utils.duration(self.seconds / self.steps_done * self.steps_left)
@@ -194,10 +210,11 @@ class _Finals:
                 number, top1 = self.finalists.index(jobs[key][0]) + 1, self.trainings[key][1]
                 utils.say(f"finalist {number}, {steps} steps: val top-1 {top1:.1f} %; {left} left")
         for member in running:
-            loss, top1 = np.array([self.trainings[k] for k in jobs if jobs[k][0] is member]).T
+            keys = [key for key in jobs if jobs[key][0] is member]
+            loss, top1 = np.array([self.trainings[key] for key in keys]).T
             member |= {"steps": steps, "seeds": len(seeds), "val_loss": float(loss.mean())}
             member["val_top1"] = float(top1.mean())
-            self.losses[member["genotype"]] += member["val_loss"]
+            self.losses[member["genotype"]].update(zip(keys, loss, strict=True))
             if len(seeds) > 1:
                 member["val_deviation"] = float(top1.std(ddof=1))
 
@@ -220,17 +237,21 @@ class _Finals:
         worst = 10 * math.log(self.classes)  # stands for a training that has diverged
         return [float(np.fmin(outcomes.loss.mean(), worst)), outcomes.top(self.classes)["top1"]]
 
+    def _seed_error(self, running: list[_Member]) -> float:
+        """Of a finalist's mean, from all their deviations."""
+        return math.sqrt(np.mean([m["val_deviation"] ** 2 / m["seeds"] for m in running]))
+
     def _sampling_error(self, top1: float) -> float:
         return math.sqrt(top1 * (100 - top1) / len(self.val))
 
     def _cut(self, running: list[_Member], places: int) -> list[_Member]:
-        """By the rounds' summed validation loss, which tells cells apart before accuracy does."""
+        """By the summed validation loss so far, which tells cells apart before accuracy does."""
         chance = 100 * int(self.val.labels.bincount().max()) / len(self.val)
         learning = max(m["val_top1"] for m in running) >= chance + 3 * self._sampling_error(chance)
         if not learning and running[0]["steps"] < self.steps / 2:
             return running
-        ranked = sorted(running, key=lambda m: (m not in self.kept, self.losses[m["genotype"]]))
-        return ranked[:places]
+        loss = {cell: sum(losses.values()) for cell, losses in self.losses.items()}
+        return sorted(running, key=lambda m: (m not in self.kept, loss[m["genotype"]]))[:places]
 
     def _winner(self, running: list[_Member]) -> tuple[_Member, str]:
         best = max(running, key=lambda member: member["val_top1"])
@@ -238,8 +259,7 @@ class _Finals:
             return best, "The first did best on the validation images."
         if best is (fast := self.kept[0]):
             return fast, "The fast pick stays: it did best on the validation images."
-        variance = np.mean([member["val_deviation"] ** 2 for member in running])
-        of_seeds = math.sqrt(2 * variance / best["seeds"])
+        of_seeds = math.sqrt(2) * self._seed_error(running)  # of a difference
         flattered = self.shrunk and best["params"] < 0.9 * fast["params"]
         errors = _MARGIN_IF_FLATTERED if flattered else _MARGIN
         margin = errors * math.hypot(of_seeds, self._sampling_error(best["val_top1"]))

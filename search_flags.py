@@ -75,7 +75,7 @@ class SearchFlags(RunFlags):
         0, "train this many cells afterwards, and let validation choose", low=0, absent=0
     )
     finalist_steps: int | None = flag(
-        None, "of the last round (default: 500, or 25 epochs if fewer)", low=1, absent=None
+        None, "of a full-length training (default: 500, or 25 epochs if fewer)", low=1, absent=None
     )
     finalist_madds: float | None = flag(
         None,

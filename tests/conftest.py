@@ -31,3 +31,9 @@ def _without_pictures(request, monkeypatch):
     """A toy run's pictures take longer than the run. Tests marked `pictures` keep them."""
     if "pictures" not in request.keywords:
         monkeypatch.setattr("visualize.available", lambda: False)
+
+
+@pytest.fixture
+def _unchecked(monkeypatch):
+    """For files of many toy runs, which the check of the back end would outlast."""
+    monkeypatch.setattr("backends.check.fault", lambda *_: None)

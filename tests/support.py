@@ -43,15 +43,14 @@ def refusal(main, *arguments):
     return message
 
 
-def start(script, *arguments, processes=1, restarts=0):
+def start(script, *arguments, processes=1, restarts=0, threads=1, **options):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     launcher += ["--max_restarts", str(restarts)]
     launcher = [*launcher, "--nproc_per_node", str(processes)] * (processes > 1)
     command = [sys.executable, *launcher, ROOT / script, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.Popen(
-        command, env=ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}, text=True, **pipes
-    )
+    environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(threads)}
+    return subprocess.Popen(command, env=environment, text=True, **pipes, **options)
 
 
 def finish(process):

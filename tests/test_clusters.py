@@ -16,6 +16,8 @@ import utils
 from support import SEARCH, TRAIN, image_folder, populations, refusal, start, words
 from train_search import main, search
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
+
 
 def test_one_command_line_starts_is_stopped_and_continues():
     line = [*words(SEARCH | {"generations": 2000}), "--save", "run", "--resume", "run"]

@@ -23,6 +23,8 @@ from flags import DataFlags
 from support import CELL_201, TRAIN, image_folder, refusal, weights
 from train_final import train
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
+
 CPU = torch.device("cpu")
 SMALL = TRAIN | {"arch": CELL_201, "max_images": None}
 

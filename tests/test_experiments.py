@@ -28,6 +28,8 @@ from support import (
     words,
 )
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
+
 TOY = words(SEARCH | {"generations": 1, "max_images": 20})
 TRAINING = ["--train", shlex.join(words(TRAIN | {"max_images": 10}))]
 

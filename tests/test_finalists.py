@@ -1,7 +1,9 @@
 """Dead cells, finalists, and the network that limits and commands describe."""
 
 import itertools
+import os
 import shlex
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +78,20 @@ def test_a_search_killed_among_its_finalists_resumes_and_two_processes_share_the
     assert all(member["genotype"] in resumed.partition("the finalists:")[2] for member in finalists)
 
 
+def test_a_core_for_each_finalist_gives_the_same_result_also_after_a_sigterm_to_all():
+    for folder in "one", "two":
+        search(**OWN | {"finalists": 0}, save=folder)
+    search(resume="one", finalists=5)
+    line = "train_search.py", "--resume", "two", "--finalists", 5
+    process = start(*line, threads=2, start_new_session=True)
+    next(line for line in process.stdout if line.startswith("finalist 2"))
+    os.killpg(process.pid, signal.SIGTERM)
+    output = process.communicate()[0]
+    assert process.returncode == 143 and "--resume two" in output and "Traceback" not in output
+    finish(start(*line, threads=2))
+    assert result("one") == result("two")
+
+
 @pytest.mark.parametrize(
     ("preset", "lead", "replaced"), [("own", 3, False), ("own", 30, True), ("fast", 3, True)]
 )
@@ -122,6 +138,21 @@ def test_a_cut_goes_by_all_rounds_and_no_training_is_repeated(monkeypatch, capsy
     assert {place for place, seed in calls if seed == 4} == {0, 2}
     assert len(calls) == len(set(calls)) == 8 + 4 + 2 * 3
     assert "; 0 s left\n\n" in capsys.readouterr().out
+
+
+def test_where_seeds_disagree_more_finalists_get_more_of_them(monkeypatch):
+    calls = []
+
+    def trained(finals, member, seed, steps):  # the fifth starts slowly, and ends best
+        calls.append((place := finals.finalists.index(member), seed))
+        late = place == 4 and seed > 1
+        return [-9 if late else place, 40 + 30 * late + 20 * (seed % 2)]
+
+    monkeypatch.setattr(ranking._Finals, "_train", trained)
+    found = search(**OWN | {"finalists": 15, "pop_size": 20, "max_images": 400})
+    assert [member["seeds"] for member in found["finalists"][:6]] == [6, 6, 3, 3, 3, 1]
+    assert found["val_top1"] == 80 and "is replaced" in found["verdict"]
+    assert len(calls) == len(set(calls)) == 15 + 8 + 5 * 3 + 2 * 3
 
 
 def test_nobody_leaves_while_all_are_at_chance(monkeypatch):

@@ -14,6 +14,8 @@ import trainer
 from search_flags import SearchFlags
 from support import SEARCH, TRAIN
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
+
 CPU = torch.device("cpu")
 PLAIN = {"no_flip": True, "no_crop": True, "cutout": False, "backend": "plain"}
 GENES = np.random.default_rng(0).random((3, 6, 5))

@@ -30,6 +30,8 @@ from support import (
 )
 from train_search import main, search
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
+
 CPU = torch.device("cpu")
 
 

@@ -37,6 +37,8 @@ from train_imagenet import ImageNetFlags
 from train_search import search
 from trainer import TrainFlags
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
+
 EVNAS_A = {"arch": str(genotypes.EvNAS_A)}
 
 
