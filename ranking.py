@@ -30,7 +30,7 @@ _Member = dict[str, Any]
 # Each round's share of the steps, its seeds, and the share of all finalists that goes on from it.
 _ROUNDS = [(1 / 4, [0], 1 / 2), (1 / 2, [1], 1 / 4), (1, [2], 1 / 8), (1, [2, 3, 4], 0)]
 # Where seeds differ by more than the validation images can tell, the finals go on to these.
-_NOISY_ROUNDS = [_ROUNDS[0], (1 / 2, [1], 1 / 3), (1, [2, 3, 4], 1 / 8), (1, [*range(2, 8)], 0)]
+_NOISY_ROUNDS = [*_ROUNDS[:2], (1, [2, 3, 4], 1 / 8), (1, [*range(2, 8)], 0)]
 _SMALL = (
     10e6  # multiply-adds up to which a second thread adds little, so each core takes a finalist
 )
@@ -152,7 +152,7 @@ class _Finals:
             self._train(self.finalists[0], 0, 1)
         running = self._hold(save)
         if self._seed_error(running) > self._sampling_error(max(m["val_top1"] for m in running)):
-            utils.say("the seeds disagree, so more finalists get more of them")
+            utils.say("the seeds disagree, so the last two rounds get more of them")
             self.rounds = _NOISY_ROUNDS
             running = self._hold(save)
         winner, verdict = self._winner(running)

@@ -140,19 +140,19 @@ def test_a_cut_goes_by_all_rounds_and_no_training_is_repeated(monkeypatch, capsy
     assert "; 0 s left\n\n" in capsys.readouterr().out
 
 
-def test_where_seeds_disagree_more_finalists_get_more_of_them(monkeypatch):
+def test_where_seeds_disagree_the_last_rounds_get_more_of_them(monkeypatch):
     calls = []
 
-    def trained(finals, member, seed, steps):  # the fifth starts slowly, and ends best
+    def trained(finals, member, seed, steps):  # the fourth has a bad start, and ends best
         calls.append((place := finals.finalists.index(member), seed))
-        late = place == 4 and seed > 1
-        return [-9 if late else place, 40 + 30 * late + 20 * (seed % 2)]
+        late = place == 3 and seed > 2
+        return [-9 if late else place, 10 + 60 * late + 20 * (seed % 2)]
 
     monkeypatch.setattr(ranking._Finals, "_train", trained)
     found = search(**OWN | {"finalists": 15, "pop_size": 20, "max_images": 400})
-    assert [member["seeds"] for member in found["finalists"][:6]] == [6, 6, 3, 3, 3, 1]
-    assert found["val_top1"] == 80 and "is replaced" in found["verdict"]
-    assert len(calls) == len(set(calls)) == 15 + 8 + 5 * 3 + 2 * 3
+    assert [member["seeds"] for member in found["finalists"][:5]] == [6, 6, 3, 3, 1]
+    assert found["val_top1"] == 70 and "is replaced" in found["verdict"]
+    assert len(calls) == len(set(calls)) == 15 + 8 + 4 * 3 + 2 * 3
 
 
 def test_nobody_leaves_while_all_are_at_chance(monkeypatch):
