@@ -146,12 +146,12 @@ def test_where_seeds_disagree_the_last_rounds_get_more_of_them(monkeypatch):
     def trained(finals, member, seed, steps):  # the fourth has a bad start, and ends best
         calls.append((place := finals.finalists.index(member), seed))
         late = place == 3 and seed > 2
-        return [-9 if late else place, 10 + 60 * late + 20 * (seed % 2)]
+        return [-9 if late else place, 30 + 48 * late + 20 * (seed % 2)]
 
     monkeypatch.setattr(ranking._Finals, "_train", trained)
     found = search(**OWN | {"finalists": 15, "pop_size": 20, "max_images": 400})
     assert [member["seeds"] for member in found["finalists"][:5]] == [6, 6, 3, 3, 1]
-    assert found["val_top1"] == 70 and "is replaced" in found["verdict"]
+    assert found["val_top1"] == 80 and "is replaced" in found["verdict"]
     assert len(calls) == len(set(calls)) == 15 + 8 + 4 * 3 + 2 * 3
 
 
