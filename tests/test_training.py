@@ -96,7 +96,7 @@ def test_the_batch_loop_never_reads_from_the_device_and_drop_path_rises():
 def test_accumulated_steps_are_the_whole_batchs(monkeypatch):
     monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda bn, x: x)  # its statistics are a part's
     monkeypatch.setattr(image_data, "crop", lambda x, *_: x)
-    plain = {"no_flip": True, "cutout": False}
+    plain = {"no_flip": True, "cutout": False, "backend": "plain"}
     runs = [new_trainer(torch.device("cpu"), accumulate=n, **plain) for n in (1, 3)]
     before = runs[0].net.classifier.bias.clone()
     losses = [run.train_epoch(0) for run in runs]
