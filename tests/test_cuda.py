@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -44,6 +45,9 @@ def _cuda(monkeypatch):
 @pytest.fixture
 def fused(monkeypatch):
     pytest.importorskip("triton")
+    import triton.language as tl
+    from triton.runtime.interpreter import interpreter_builder as builder
+
     from backends import fused
 
     # The interpreter's time goes by the program, and by patching Triton anew in every call.
@@ -51,6 +55,10 @@ def fused(monkeypatch):
     for kernel in list(vars(fused.fused_kernels).values()):
         if getattr(kernel, "__name__", "")[:1] == "_" and hasattr(kernel, "rewrite"):
             monkeypatch.setattr(fused.fused_kernels, kernel.__name__, kernel.rewrite())
+    monkeypatch.setattr(tl, "zeros", lambda shape, dtype: tl.full(shape, 0, dtype))
+    monkeypatch.setattr(tl, "zeros_like", lambda x: tl.full(x.shape, 0, x.dtype))
+    # It also works out overflow checks, which it only asserts when debugging.
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     return fused
 
 

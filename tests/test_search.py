@@ -94,10 +94,16 @@ def test_the_supernet_learns_and_cells_differ_on_shapes():
     ("base", "changes"),
     [
         ({}, [{"seed": 1}, {"algo": "random"}, {"no_crossover": True}, {"mutate_rate": 0}]),
-        ({}, [{"decode": "none"}, {"decode": "train"}, {"decode": "fitness"}, {"decode_k": 5}]),
-        ({}, [{"bn": "batch"}, {"bn": "running"}]),
-        ({"algo": "nevonas"}, [{"objectives": "accuracy"}, {"objectives": "novelty"}]),
-        ({"algo": "nevonas"}, [{"stale_survivors": True}, {"knn": 1}]),
+        (
+            {},
+            [{"decode": stage} for stage in ("none", "train", "fitness")]
+            + [{"decode_k": 5}, {"bn": "batch"}, {"bn": "running"}],
+        ),
+        (
+            {"algo": "nevonas"},
+            [{"objectives": name} for name in ("accuracy", "novelty")]
+            + [{"stale_survivors": True}, {"knn": 1}],
+        ),
     ],
 )
 def test_one_seed_gives_one_history_and_each_ablation_another(base, changes):
