@@ -96,13 +96,23 @@ def test_the_supernet_learns_and_cells_differ_on_shapes():
         ({}, [{"seed": 1}, {"algo": "random"}, {"no_crossover": True}, {"mutate_rate": 0}]),
         (
             {},
-            [{"decode": stage} for stage in ("none", "train", "fitness")]
-            + [{"decode_k": 5}, {"bn": "batch"}, {"bn": "running"}],
+            [
+                {"decode": "none"},
+                {"decode": "train"},
+                {"decode": "fitness"},
+                {"decode_k": 5},
+                {"bn": "batch"},
+                {"bn": "running"},
+            ],
         ),
         (
             {"algo": "nevonas"},
-            [{"objectives": name} for name in ("accuracy", "novelty")]
-            + [{"stale_survivors": True}, {"knn": 1}],
+            [
+                {"objectives": "accuracy"},
+                {"objectives": "novelty"},
+                {"stale_survivors": True},
+                {"knn": 1},
+            ],
         ),
     ],
 )
