@@ -5,7 +5,8 @@ A user's function of a cell can stand in for either. Every kind has `train(genes
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -96,6 +97,7 @@ class SupernetFitness:
         # With batch statistics the batch's size is part of the score, so it is the authors'.
         asked = flags.eval_batch_size or (1024 if flags.bn == "batch" else None)
         self.batch_size = learner.eval_batch_size(asked, device, data.spec.shape)
+        self.learner.rehearsal = self._try_scoring
         self.training = utils.Progress("training the supernet", flags.generations)
         self.scoring = utils.Progress("scoring", flags.generations)
         self.scoring.told = flags.race  # a race's first round does not foretell the others
@@ -148,6 +150,19 @@ class SupernetFitness:
         hits = learner.count_correct(logits_of, self.valid_images, indices, self.batch_size)
         return [hits[0], total.isfinite()]
 
+    @contextmanager
+    def _keeping_statistics(self) -> Iterator[None]:
+        statistics = [buffer.clone() for buffer in self.net.buffers()]
+        yield
+        for buffer, saved in zip(self.net.buffers(), statistics, strict=True):
+            buffer.copy_(saved)
+
+    def _try_scoring(self) -> None:
+        alpha = torch.zeros(self.space.gene_shape, device=self.device)
+        with self._keeping_statistics():
+            for _ in range(self.backend.calls_to_replay):
+                self.count_correct(alpha, 0, min(self.batch_size, len(self.valid_images)))
+
     def score(self, genes: np.ndarray) -> np.ndarray:
         distinct, copy_of = np.unique(self._alphas(genes, "fitness"), axis=0, return_inverse=True)
         alphas, images = torch.from_numpy(distinct).to(self.device), len(self.valid_images)
@@ -158,13 +173,11 @@ class SupernetFitness:
 
             return _shared(measure, who.tolist(), self.device, self.scoring)
 
-        statistics = [buffer.clone() for buffer in self.net.buffers()]
-        if self.flags.race:
-            accuracy = race(count, len(alphas), images)
-        else:
-            accuracy = 100 * count(np.arange(len(alphas)), 0, images) / images
-        for buffer, saved in zip(self.net.buffers(), statistics, strict=True):
-            buffer.copy_(saved)
+        with self._keeping_statistics():
+            if self.flags.race:
+                accuracy = race(count, len(alphas), images)
+            else:
+                accuracy = 100 * count(np.arange(len(alphas)), 0, images) / images
         return accuracy[copy_of.ravel()]
 
     def score_cells(self, cells: Sequence[Cell]) -> np.ndarray:
@@ -212,8 +225,8 @@ class ProxyFitness(_CellFitness):
         self.images = F.avg_pool2d(images, max(1, min(images.shape[2:]) // _PROXY_SIDE))
         # Each cell has a network of its own, so the back end is checked on a random one.
         example = self.space.derive(np.random.default_rng(0).random(self.space.gene_shape))
-        self.work = Work(device, self.images.shape[1:])
-        self.backend = type(backends.choose(self._network(example), self.work, flags.backend))
+        work = Work(device, self.images.shape[1:])
+        self.backend = backends.choose(self._network(example), work, flags.backend)
 
     def _network(self, cell: Cell) -> nn.Module:
         flags, spec = self.flags, self.spec
@@ -223,7 +236,7 @@ class ProxyFitness(_CellFitness):
         )
 
     def _measure(self, cell: Cell) -> Tensor:
-        backend = self.backend(self._network(cell), self.work)
+        backend = self.backend.like(self._network(cell))
         return proxy.proxy_fitness(backend.network(), backend.laid_out(self.images), self.labels)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 
 import parallel
 import utils
@@ -20,6 +21,7 @@ from flags import RunFlags
 from image_data import Augmentation
 from utils import UserError
 
+_TEST_VALUES = 2**25  # in the largest map of a test batch; the whole pass takes 5 or 6 such maps
 _Loss = Callable[[Any, Tensor, Tensor], Tensor]
 _Gradients = tuple[Tensor, list[Tensor | None]]  # a summed loss, and each parameter's gradient
 
@@ -33,10 +35,21 @@ def to_device(net: nn.Module, device: torch.device) -> Any:
     return net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def eval_batch_size(asked: int | None, device: torch.device, shape: tuple[int, ...]) -> int:
-    """A CPU is fastest when the maps stay in its cache, and a GPU when it has much to do."""
+def eval_batch_size(
+    asked: int | None, device: torch.device, shape: tuple[int, ...], net: nn.Module | None = None
+) -> int:
+    """A CPU is fastest when the maps stay in its cache, and a GPU when it has much to do.
+
+    A stand-alone `net` is tested beside its training's memory, so its largest map sets a limit.
+    """
     pixels = (16 if device.type == "cpu" else 1024) * 32 * 32
-    return asked or max(16 if device.type == "cpu" else 128, pixels // math.prod(shape[1:]))
+    size = asked or max(16 if device.type == "cpu" else 128, pixels // math.prod(shape[1:]))
+    if asked or net is None or device.type == "cpu":
+        return size
+    maps: list[Any] = []
+    with torch.no_grad(), register_module_forward_hook(lambda module, x, y: maps.append(y)):
+        net.eval()(torch.zeros(1, *shape, device=device))
+    return max(1, min(size, _TEST_VALUES // max(y.numel() for y in maps if torch.is_tensor(y))))
 
 
 def _dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -66,6 +79,9 @@ class Learner:
         self.parameters = list(net.parameters())
         self.dtype = _dtype(flags.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        # What else the run needs memory for. It is tried once, as soon as the step has its own.
+        self.rehearsal: Callable[[], object] | None = None
+        self._scale_before, self._steps = 1.0, 0  # of the last epoch
         self.optimizer = torch.optim.SGD(
             self.parameters,
             flags.learning_rate,
@@ -79,9 +95,7 @@ class Learner:
             self.optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
 
     def autocast(self) -> Any:
-        if self.dtype == torch.float32:
-            return torch.autocast("cpu", enabled=False)
-        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # so it records
+        return Work(self.device, (), self.dtype).autocast()
 
     def steps(self, count: int, epoch: int = 0) -> list[Tensor]:
         """The indices of each step of a shuffled epoch over `count` images."""
@@ -129,11 +143,16 @@ class Learner:
         step = self._step_for(loss_of, replay=settings is not None)
         settings = settings or range(len(steps))
         total, scalar = torch.zeros((), device=self.device), self.backend.scalar
+        self._scale_before, self._steps = self.scaler.get_scale(), len(steps)
         self.net.train()
         groups = zip(*[batches] * flags.accumulate, strict=True)
         for n, group in enumerate(progress(groups, len(steps))):
             batch = (x for part in group for x in part)
             total += step(scalar(rate), settings[n % len(settings)], scalar(len(steps[n])), *batch)
+            if self.rehearsal and n + 1 == self.backend.calls_to_replay > 1:
+                self.rehearsal()
+                self.rehearsal = None
+                self.net.train()
         return (parallel.total(total) if self.processes > 1 else total) / len(images)
 
     def _step_for(self, loss_of: _Loss, replay: bool) -> Callable[..., Tensor]:
@@ -183,6 +202,13 @@ class Learner:
             mixed = "" if self.dtype == torch.float32 else ", or with --no_amp"
             raise utils._DeadEnd(
                 f"the loss diverged: start anew with a lower --learning_rate{mixed}"
+            )
+        # Each step that overflows in float16 is skipped, and halves the loss scale.
+        skipped = round(math.log2((self._scale_before + 1e-45) / (self.scaler.get_scale() + 1e-45)))
+        if self._steps and skipped > self._steps / 10:
+            utils.say(
+                f"warning: at least {skipped} of these {self._steps} steps overflowed in float16 "
+                "and were skipped. A few do at the start; if it goes on, use --no_amp"
             )
         return loss.item()
 
@@ -243,7 +269,7 @@ class _Outcomes(NamedTuple):
 def _outcomes(net: nn.Module, images: Any, batch_size: int | None) -> _Outcomes:
     """Of a stand-alone network. The processes share the split."""
     mine = torch.arange(len(images)).tensor_split(parallel.world_size())[parallel.rank()]
-    batch_size = eval_batch_size(batch_size, images.device, images.spec.shape)
+    batch_size = eval_batch_size(batch_size, images.device, images.spec.shape, net)
     batches = list(mine.split(batch_size)) if len(mine) else []
     rows, done = torch.zeros(len(images), 4, device=images.device), int(mine[:1].sum())
     net.eval()
@@ -256,6 +282,14 @@ def _outcomes(net: nn.Module, images: Any, batch_size: int | None) -> _Outcomes:
         done += len(x)
     found = parallel.total(rows).cpu().numpy().T
     return _Outcomes(found[0].astype(int), found[1].astype(int), found[2] > 0, found[3])
+
+
+@torch.no_grad()
+@utils._if_out_of_memory("lower --eval_batch_size, or raise --accumulate")
+def _try_a_test_batch(net: nn.Module, images: Any, batch_size: int | None) -> None:
+    shape = images.spec.shape
+    size = min(len(images), eval_batch_size(batch_size, images.device, shape, net))
+    net.eval()(torch.zeros(size, *shape, device=images.device))
 
 
 def accuracy(net: nn.Module, images: Any, batch_size: int | None) -> dict[str, float]:

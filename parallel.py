@@ -51,8 +51,10 @@ def process_group(device: torch.device) -> Iterator[None]:
     # has keys of its own. Only on one machine do all processes have the same count of restarts.
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT") if _neighbours() == world_size() else 0
     start = store.add(f"starts/{restarts}/{rank()}", 1)
+    nccl = device.type == "cuda" and dist.is_nccl_available()  # which it is not on Windows
     dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
+        "nccl" if nccl else "gloo",
+        device_id=device if nccl else None,  # or a barrier would take the GPU numbered as its rank
         store=dist.PrefixStore(f"{restarts}/{start}", store),
         rank=rank(),
         world_size=world_size(),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import genotypes
 import image_data
@@ -101,7 +102,8 @@ class _Finals:
         trainings: dict[str, Any],
     ) -> None:
         self.flags, self.space, self.device = flags, flags._space, device
-        self.trainings, self.backend = trainings, flags.backend
+        self.trainings = trainings
+        self.backend: Backend | None = None  # checked in the first training
         self.train, self.val = data.splits["train"], data.splits["val"]
         self.classes = len(data.spec.classes)
         self.steps = flags.finalist_steps or min(500, 25 * -(-len(self.train) // flags.batch_size))
@@ -224,13 +226,13 @@ class _Finals:
         shared = "batch_size", "accumulate", "precision", "no_flip", "no_crop"
         settings = {name: getattr(flags, name) for name in shared}
         settings |= {"init_channels": self.width, self.space.depth_flag: self.depth}
-        settings |= {"arch": member["genotype"], "epochs": stages, "backend": self.backend}
+        settings |= {"arch": member["genotype"], "epochs": stages, "backend": flags.backend}
         settings["seed"] = utils.mix_seed(flags.seed, seed)
         recipe = TrainFlags.resolve(settings, space=self.space.name)
-        trainer = Trainer(recipe, Data(self.train.spec, {"train": self.train}, ""), self.device)
+        data = Data(self.train.spec, {"train": self.train}, "")
+        trainer = Trainer(recipe, data, self.device, self.backend)
         trainer.images_an_epoch, trainer.progress.told = steps // stages * flags.batch_size, True
-        if type(trainer.backend) is Backend:  # the fast path has failed its check: say so once
-            self.backend = "plain"
+        self.backend = trainer.backend.like(nn.Identity())  # which keeps no memory
         for stage in range(stages):
             trainer.train_epoch(stage)
         outcomes = learner._outcomes(trainer.backend, self.val, flags.eval_batch_size or 128)

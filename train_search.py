@@ -252,6 +252,8 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
                     run.load_state_dict(checkpoint)
             while len(run.history) < flags.generations:
                 run.generation()
+                if isinstance(flags._fitness, str):
+                    folder.record(fast_paths=run.fitness.backend.in_use())
                 if len(run.history) * flags.pop_size <= 1000 or flags._fitness == "supernet":
                     folder.save(run.state_dict())  # weights would change while they waited
                 else:

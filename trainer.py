@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +20,7 @@ import model
 import parallel
 import utils
 import visualize
+from backends import Backend
 from checkpoints import Blueprint
 from flags import _LAYERS, _NUM_CELLS, _WIDTH, RunFlags, flag
 from image_data import Data
@@ -116,15 +118,24 @@ def _settings(kind: type[TrainFlags], given: dict[str, Any]) -> TrainFlags:
 
 
 class Trainer:
-    def __init__(self, flags: TrainFlags, data: Data, device: torch.device) -> None:
+    def __init__(
+        self, flags: TrainFlags, data: Data, device: torch.device, like: Backend | None = None
+    ) -> None:
+        """`like` is a back end that has been checked on a similar network."""
         self.flags, self.data, self.blueprint = flags, data, flags.blueprint()
         torch.manual_seed(utils.mix_seed(flags.seed))
         self.net = self.blueprint.build(len(data.spec.classes), data.spec.shape[0], flags.auxiliary)
         self.sizes = model.sizes(self.net, data.spec.shape)
-        work = backends.Work(device, data.spec.shape)
-        self.backend = backends.choose(self.net, work, flags.backend)
+        work = backends.Work(device, data.spec.shape, learner._dtype(flags.precision, device))
+        self.backend = (
+            like.like(self.net) if like else backends.choose(self.net, work, flags.backend)
+        )
         self.learner = learner.Learner(self.net, flags, device, shared=True, backend=self.backend)
         self.learner.steps(len(data.splits["train"]))  # refuses a batch that cannot be shared out
+        if test := data.splits.get("test"):
+            self.learner.rehearsal = partial(
+                learner._try_a_test_batch, self.backend, test, flags.eval_batch_size
+            )
         self.progress = utils.Progress("training", flags.epochs)
         self.history: list[dict[str, Any]] = []
         self.images_an_epoch = len(data.splits["train"])
@@ -228,6 +239,7 @@ def run(kind: type[TrainFlags], given: dict[str, Any], load: Callable[..., Data]
                     data.seen = torch.cat([data.seen, trained.seen]).unique()
             while len(trainer.history) < flags.epochs:
                 line = trainer.epoch()
+                folder.record(fast_paths=trainer.backend.in_use())
                 folder.save(trainer.state_dict())
                 _report(line, flags.epochs)
             kept = trainer._kept()

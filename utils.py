@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import platform
+import re
 import shlex
 import signal
 import sys
@@ -126,9 +127,12 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(143 if interrupt.args == (signal.SIGTERM,) else 130)
     except (UserError, OSError, MemoryError, RuntimeError) as error:
         text = " ".join(str(error).split())
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in text:
+        exhausted = re.search("can't allocate|CUDA error: out of memory", text)
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or exhausted:
             usual = "in a new run, lower --init_channels, the depth or --image_size"
             text = f"out of memory: {getattr(error, 'advice', usual)}"
+        elif isinstance(error, RuntimeError) and re.search(r"(CUDA|cuDNN) error|\[CUDA\]", text):
+            text = f"the GPU failed ({_first_line(error)}): try again with --backend plain"
         elif isinstance(error, RuntimeError):
             raise
         elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
@@ -238,6 +242,7 @@ class RunFolder:
         self.path = Path(resume or save or f"runs/{label}-{stamp}")
         self._identity: dict[str, Any] = {}  # what tells this run's checkpoint from another's
         self._unsaved: dict[str, Any] | None = None
+        self._facts: dict[str, Any] = {}
         self._next_save = 0.0
         if not self.resuming:
             self._check_free()
@@ -372,6 +377,12 @@ class RunFolder:
             write_atomically(self.path / "checkpoint.pt", buffer.getvalue())
             self._write_history(state["history"])
             self._next_save = start + 10 * (time.monotonic() - start)
+
+    def record(self, **facts: Any) -> None:
+        """Keep config.json's account of how the run goes up to date."""
+        if is_main() and facts != self._facts:
+            self._facts = facts
+            write_json(self.path / "config.json", read_json(self.path / "config.json") | facts)
 
     def write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
         self._flush()

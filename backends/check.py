@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,13 @@ from torch import Tensor, nn
 import utils
 from backends.plain import Backend, Work
 
-# Relative errors. Rounding flips a few ReLUs, which moves the gradients; scoring may be in half.
+# Relative errors. Rounding flips a few ReLUs, which moves the gradients.
 LIMITS = {"logits": 1e-3, "gradients": 5e-2, "scored logits": 5e-2}
+# In half precision a deep network's own rounding is larger than that. So there the limits are on
+# what a back end's error exceeds one and a half times the plain modules' by.
+_IN_HALF = " in half precision"
+LIMITS |= {f"logits{_IN_HALF}": 5e-2, f"gradients{_IN_HALF}": 0.2, f"scored logits{_IN_HALF}": 5e-2}
+_LOSS_SCALE = 256  # keeps float16's gradients from vanishing
 
 
 def fault(kind: type[Backend], net: nn.Module, work: Work) -> str | None:
@@ -21,20 +26,50 @@ def fault(kind: type[Backend], net: nn.Module, work: Work) -> str | None:
     try:
         for what, error in errors(kind, net, work).items():
             if not error < LIMITS[what]:
-                return f"its {what} are off by {100 * error:.2g} %"
+                hint = "; --no_amp avoids that" if what.endswith(_IN_HALF) else ""
+                return f"its {what} are off by {100 * error:.3g} %{hint}"
     except Exception as error:  # from a compiler, a driver or a recording: it can be anything
         return utils._first_line(error)
     return None
 
 
 def errors(kind: type[Backend], net: nn.Module, work: Work) -> dict[str, float]:
-    """Of the training pass in float32, and of the scorer."""
-    work, found = replace(work, trial=True), []
-    for backend in Backend, kind:
-        with _on_trial(net, work), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            found.append(dict(_results(backend(net, work), kind.calls_to_replay)))
-    plain, ours = found
-    return {what: float((ours[what] - x).norm() / (x.norm() + 1e-20)) for what, x in plain.items()}
+    """Of the training pass and the scorer, in float32 and in the run's own precision."""
+
+    def results(backend: type[Backend], dtype: torch.dtype) -> dict[str, Tensor]:
+        with _on_trial(net, work), _without_tf32():
+            trial = backend(net, replace(work, dtype=dtype, trial=True))
+            return dict(_results(trial, kind.calls_to_replay))
+
+    exact = results(Backend, torch.float32)
+
+    def off(found: dict[str, Tensor]) -> dict[str, float]:
+        return {k: float((found[k] - x).norm() / (x.norm() + 1e-20)) for k, x in exact.items()}
+
+    found = off(results(kind, torch.float32))
+    if work.dtype != torch.float32:
+        plain, ours = (off(results(backend, work.dtype)) for backend in (Backend, kind))
+        for what in filter(lambda what: math.isfinite(plain[what]), exact):
+            rounding = 1.5 * plain[what] if what == "gradients" else min(1.5 * plain[what], 0.2)
+            found[what + _IN_HALF] = max(ours[what] - rounding, 0)
+    return found
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 keeps 10 bits, which the limits do not allow for. The caller's settings come back."""
+    root: Any = torch.backends
+    exact: bool | str
+    name, exact, owners = "allow_tf32", False, [root.cudnn, root.cuda.matmul]
+    if hasattr(root, "fp32_precision"):  # from torch 2.9. An owner's setting passes to later ones.
+        name, exact = "fp32_precision", "ieee"
+        owners = [root, *owners, root.cudnn.conv, root.mkldnn.matmul, root.mkldnn.conv]
+    with ExitStack() as afterwards:
+        for owner in owners:
+            if (before := getattr(owner, name)) != exact:
+                setattr(owner, name, exact)
+                afterwards.callback(setattr, owner, name, before)
+        yield
 
 
 @contextmanager
@@ -59,7 +94,10 @@ def _on_trial(net: nn.Module, work: Work) -> Iterator[None]:
 
 def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
     """From the last of some batches, so that a replay meets other inputs than it recorded."""
-    work, batches = backend.work, [_noise(backend.work, seed) for seed in range(calls)]
+    work = backend.work
+    batches = [_noise(work, seed) for seed in range(calls)]
+    if work.bn == "frozen":  # no running statistics carry over from the earlier batches
+        batches = batches[-backend.calls_to_replay :]
     # The heads' gradients are so large that they would hide a fault in the cells'.
     parameters = [
         p
@@ -68,12 +106,16 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
     ]
 
     def logits(*batch: Tensor) -> Tensor:
-        heads: Any = backend(*batch)
-        return heads if work.gene_shape else torch.cat([x for x in heads if x is not None])
+        with work.autocast():
+            heads: Any = backend(*batch)
+        return (
+            heads if work.gene_shape else torch.cat([x for x in heads if x is not None])
+        ).float()
 
     def with_gradients(*batch: Tensor) -> tuple[Tensor, Tensor]:
         x = logits(*batch)
-        grads = torch.autograd.grad(x.square().mean(), parameters, materialize_grads=True)
+        loss = _LOSS_SCALE * x.square().mean()
+        grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
         return x.detach(), torch.cat([grad.flatten() for grad in grads])
 
     backend.train(work.trains)
@@ -86,7 +128,7 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
         yield "logits", torch.no_grad()(logits)(*batches[-1])
     if work.gene_shape:
         for images, alpha in batches:
-            with torch.no_grad():
+            with torch.no_grad(), work.autocast():
                 scored = backend.scorer(alpha, images)(images)
         yield "scored logits", scored.float()
 

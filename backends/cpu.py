@@ -4,7 +4,9 @@ In its training pass the edges that leave a state share its ReLU and its pooling
 out, and an operation's mixing weight rides on its last BN, which adds straight into the node.
 """
 
+import ctypes
 import functools
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +21,14 @@ from backends.plan import Kind, Plan
 _CHAINS = ("sep", "dil", "conv")
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands a step's maps back to the system, and the next step pays to get them again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, where glibc's own choice ends
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
 class Cpu(Backend):
     layout = torch.channels_last
 
@@ -29,11 +39,18 @@ class Cpu(Backend):
             cell: functools.partial(_mix, one) for cell, one in self.plans.items()
         }
         if work.device.type == "cpu":
+            _keep_freed_memory()
             self.parts |= {
                 op: functools.partial(_chain, op, kind)
                 for op in net.modules()
                 if (kind := plan.kind(op)) in _CHAINS
             }
+            bns = (bn for bn in net.modules() if type(bn) is nn.BatchNorm2d and plan.is_usual(bn))
+            self.parts |= {bn: functools.partial(_normalise, bn=bn) for bn in bns}
+
+    def in_use(self) -> list[str]:
+        in_c = self.work.device.type == "cpu" and self.work.dtype == torch.float32
+        return ["channels last"] + ["C kernels"] * (in_c and kernels.available())
 
     def network(self) -> nn.Module:
         return plan.twin(self.net, self.parts)
@@ -54,7 +71,10 @@ def _mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
         by_torch = any(op.kind == "conv" for op in ops) or not kernels.takes(x)
         rectified = x.relu() if by_torch else None
         pooled: dict[Kind, tuple[nn.Module, Tensor]] = {}
+        together = plan.space == "nb201" and kernels.takes_whole(x) and not weights.requires_grad
         for row, column, _, target, op, kind in ops:
+            if together and kind != "conv":
+                continue
             weight, node = weights[row, column], states.get(target)
             if kind in _CHAINS:
                 states[target] = _chain(op, kind, x, rectified, weight, node)
@@ -70,6 +90,14 @@ def _mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
             if kind in ("max", "mean", "max_bn", "mean_bn"):
                 pooled[kind] = op, y
             states[target] = y * weight if node is None else node.addcmul_(y, weight)
+        if together:  # every edge's skip and average, in one pass over the state
+            targets = [op.target for op in ops if op.kind == "mean"]
+            scales = x.new_zeros(len(targets), 3, x.shape[1])
+            for op in (op for op in ops if op.kind != "conv"):
+                slot = kernels.pool_slot(op.module)
+                scales[targets.index(op.target), slot] = weights[op.row, op.column]
+            nodes = kernels.AddMeans.apply(x, scales, *(states[target] for target in targets))
+            states.update(zip(targets, nodes, strict=True))
     return [states[target] for target in plan.targets]
 
 
@@ -87,6 +115,8 @@ def _chain(
         x = kernels.separable(x, *layers[:2])
         if kind == "sep":
             x = kernels.separable(_normalise(x, layers[2]), *layers[4:])
+    elif layers[0].kernel_size == layers[0].stride == (1, 1) and kernels.takes(x):
+        x = kernels.pointwise(x, layers[0].weight.flatten(1).T, x.new_zeros(last_bn.num_features))
     else:
         x = x.relu() if rectified is None else rectified
         for layer in layers:

@@ -4,10 +4,10 @@ training    the merged pass for a standard supernet, and else the modules
 scoring     Triton for a standard supernet in mixed precision, and else torch
 """
 
-import importlib.util
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,26 +17,44 @@ from backends import folded, merged, plan, replay
 from backends.cpu import Cpu
 from backends.plain import Scorer, Work
 
-
-def _has_triton(device: torch.device) -> bool:
-    """Before sm_80, Triton uses no tensor cores and spills registers."""
-    installed = importlib.util.find_spec("triton") is not None
-    return installed and torch.cuda.get_device_capability(device) >= (8, 0)
+_GRAPHS, _MERGED, _TRITON = "CUDA graphs", "the merged pass", "the Triton scorer"
 
 
 class Cuda(Cpu):
     calls_to_replay = replay.EAGER_CALLS + 2
+    PARTS: ClassVar = {
+        _GRAPHS: "training takes about five times as long. To be recorded, an operation must not "
+        "read a tensor's values, as .item() does",
+        _MERGED: "the supernet trains two to three times as long. Another version of torch may "
+        "bring it back",
+        _TRITON: "scoring takes several times as long. It needs the package triton, a C compiler "
+        "and Python.h (on Ubuntu: apt install gcc python3-dev)",
+    }
 
     def __init__(self, net: nn.Module, work: Work) -> None:
         super().__init__(net, work)
         self.standard = bool(self.plans) and all(one.space for one in self.plans.values())
-        may_fuse = self.standard and work.dtype != torch.float32 and work.bn != "batch"
-        self.fuses = may_fuse and _has_triton(work.device)
-        self.settle, self.by_torch = self.replayed(self._settle_bn), self.replayed(self._by_torch)
+        self.records = _GRAPHS not in work.without
+        self.merges = self.standard and _MERGED not in work.without
+        self.fuses = (
+            self.standard
+            and _TRITON not in work.without
+            and work.dtype != torch.float32
+            and work.bn != "batch"
+            # On older GPUs, Triton uses no tensor cores and spills registers.
+            and torch.cuda.get_device_capability(work.device) >= (8, 0)
+        )
+        # Folded BN subtracts large numbers, for which bfloat16 has too few digits.
+        self.scoring = work if work.dtype == torch.float32 else replace(work, dtype=torch.float16)
+        self.settle, self.by_torch = self.replayed(self._calibrate), self.replayed(self._by_torch)
         self.prepare = self.replayed(self._prepare)
 
+    def in_use(self) -> list[str]:
+        used = {_GRAPHS: self.records, _MERGED: self.merges, _TRITON: self.fuses}
+        return super().in_use() + [part for part in used if used[part]]
+
     def network(self) -> nn.Module:
-        if not self.standard:
+        if not self.merges:
             return super().network()
         # Only calibration, which has no gradients, and --bn running need the running statistics.
         one = merged.Pass(tracks=self.work.bn == "running" or not torch.is_grad_enabled())
@@ -62,31 +80,36 @@ class Cuda(Cpu):
 
         return logits
 
+    def _calibrate(self, alpha: Tensor, calibration: Tensor) -> None:
+        with self.scoring.autocast():
+            self._settle_bn(alpha, calibration)
+
     def _prepare(self, alpha: Tensor, calibration: Tensor) -> list[Any]:
         from backends import fused
 
-        with torch.autocast(alpha.device.type, torch.float16, cache_enabled=False):
-            self._settle_bn(alpha, calibration)
+        self._calibrate(alpha, calibration)
         with torch.autocast(alpha.device.type, enabled=False):
             return fused.fold(self.net, self.plans, alpha)
 
     def _by_torch(self, images: Tensor, alpha: Tensor) -> Tensor:
         """Folding is part of the recording, which therefore serves every candidate."""
-        if self.work.bn == "batch":
-            return self(images, alpha)
-        return folded.fold(self.net.eval(), self.plans)(images, alpha)
+        with self.scoring.autocast():
+            if self.work.bn == "batch":
+                return self(images, alpha)
+            return folded.fold(self.net.eval(), self.plans)(images, alpha)
 
     def exact(self) -> Cpu:
         return Cpu(self.net, self.work)
 
     def replayed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return replay.Replayed(function, self._cannot_record)
+        return replay.Replayed(function, self._cannot_record) if self.records else function
 
     def _cannot_record(self, error: Exception) -> None:
         if self.work.trial:
             raise error
-        why = utils._first_line(error)
-        utils.say(f"note: cannot record a CUDA graph ({why}); going on without, more slowly")
+        torch.cuda.synchronize()  # which raises if the error has left the GPU unusable
+        self.records = False
+        self.report_loss(_GRAPHS, utils._first_line(error))
 
     def scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=torch.float32, device=self.work.device)

@@ -17,6 +17,12 @@ import triton.language as tl
 
 
 @triton.jit
+def _larger(a, b):
+    """Triton's maximum drops a NaN by default, which would hide an overflow."""
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def _inside(y, x, H: tl.constexpr, W: tl.constexpr):
     return (y >= 0) & (y < H) & (x >= 0) & (x < W)
 
@@ -28,7 +34,7 @@ def _column(wide, narrow, at, y, x, taps, HS: tl.constexpr, WS: tl.constexpr, C:
     for i in tl.static_range(-REACH, REACH + 1):
         v = tl.load(at + (ROW + i * STEP) * WS * C, _inside(y + (ROW + i * STEP), x, HS, WS), 0.0)
         if PAIR:
-            v = tl.maximum(v, tl.zeros_like(v))
+            v = _larger(v, tl.zeros_like(v))
             if i * i <= 1:
                 narrow += v * tl.load(taps + (25 + 5 * i) * C)
         wide += v * tl.load(taps + 5 * i * C)
@@ -123,8 +129,8 @@ def halves(states, out, taps, matrices, shifts, first_edge, first_source, pixels
         narrow = tl.dot(b, _matrix(matrices, 8 * edge + 1, k, C, K), narrow)
     wide += tl.load(shifts + 2 * edge * C + c)
     narrow += tl.load(shifts + (2 * edge + 1) * C + c)
-    tl.store(to, tl.maximum(wide, 0.0).to(tl.float16), real)
-    tl.store(to + pixels * C, tl.maximum(narrow, 0.0).to(tl.float16), real)
+    tl.store(to, _larger(wide, 0.0).to(tl.float16), real)
+    tl.store(to + pixels * C, _larger(narrow, 0.0).to(tl.float16), real)
 
 
 @triton.jit
@@ -150,7 +156,7 @@ def _edge(total, state, half, tops, p, taps, matrices, scales, pixels,
         for j in tl.static_range(-1, 2):
             inside = _inside(y + i, x + j, HS, WS)
             v = tl.load(at + (i * WS + j) * C, inside, 0.0)
-            largest = tl.maximum(largest, v + tl.where(inside, 0.0, -6e4).to(tl.float16))
+            largest = _larger(largest, v + tl.where(inside, 0.0, -6e4).to(tl.float16))
             summed += v
             count += inside.to(tl.float32)
     mixed = largest * tl.load(scales) + summed * (1 / count).to(tl.float16) * tl.load(scales + C)
@@ -162,8 +168,8 @@ def _edge(total, state, half, tops, p, taps, matrices, scales, pixels,
             even = tl.load(to)
             odd = tl.load(to + (WS + 1) * C, _inside(row + 1, column + 1, HS, WS), 0.0)
             zero = tl.zeros_like(even)
-            total = tl.dot(tl.maximum(even, zero), _matrix(matrices, 6, k, C, K), total)
-            total = tl.dot(tl.maximum(odd, zero), _matrix(matrices, 7, k, C, K), total)
+            total = tl.dot(_larger(even, zero), _matrix(matrices, 6, k, C, K), total)
+            total = tl.dot(_larger(odd, zero), _matrix(matrices, 7, k, C, K), total)
     return total + mixed
 
 
@@ -184,7 +190,7 @@ def node(states, halved, joined, taps, matrices, scales, bias, first_edge, targe
                 H, W, H if S == 1 else HS, W if S == 1 else WS, S, C, K)
     total += tl.load(bias + (target - 2) * C + c)
     tl.store(_state(states, target, pixels, C, 1, CELL) + p * C + c, total.to(tl.float16), real)
-    floored = tl.maximum(total, floor).to(tl.float16)
+    floored = (_larger(total, floor) + 0 * total).to(tl.float16)  # so that -inf gives NaN
     tl.store(joined + (NODES * p + target - 2) * C + c, floored, real)
 
 
@@ -204,12 +210,12 @@ def node_201(first, nodes, kernels, scales, bias, first_edge, target, pixels,
                 inside, tap = _inside(y + i, x + j, H, W), 9 * edge + 3 * i + j + 4
                 v = tl.load(at + (i * W + j) * C, inside, 0.0)
                 if K == C:
-                    total = tl.dot(tl.maximum(v, zero), _matrix(kernels, tap, 0, C, K), total)
+                    total = tl.dot(_larger(v, zero), _matrix(kernels, tap, 0, C, K), total)
                 else:
                     for k in range(0, C, K):
                         some = start + (i * W + j) * C + k + tl.arange(0, K)[None, :]
                         u = tl.load(some, inside, 0.0)
-                        u = tl.maximum(u, tl.zeros_like(u))
+                        u = _larger(u, tl.zeros_like(u))
                         total = tl.dot(u, _matrix(kernels, tap, k, C, K), total)
                 summed += v
                 count += inside.to(tl.float32)

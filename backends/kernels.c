@@ -5,10 +5,11 @@
  * have no edge cases. Threads share out whole images: results do not depend on their number.
  */
 #include <math.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && !defined(NARROW)
 #define LANES 16
 #elif defined(__AVX__)
 #define LANES 8
@@ -17,41 +18,42 @@
 #endif
 #define RUN 8 /* pixels whose sums stay in registers */
 #define TILE (LANES == 16 ? 8 : 6) /* likewise at two sums a pixel: AVX has only 16 registers */
-#define EACH(i, count) for (long i = 0; i < (count); i++)
+#define EACH(i, count) for (i64 i = 0; i < (count); i++)
 #define INLINE static inline __attribute__((always_inline))
 
+typedef int64_t i64; /* a long has 32 bits on Windows */
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int mask __attribute__((vector_size(4 * LANES)));
-typedef struct { long n, c, h, w, out_h, out_w, k, stride, dilation, threads; } Shape;
+typedef struct { i64 n, c, h, w, out_h, out_w, k, stride, dilation, threads; } Shape;
 
 int lanes(void) { return LANES; }
 
 INLINE vec load(const float *x) { return *(const vec *)x; }
 INLINE vec rectify(vec v) { return (vec)((mask)v & ~(v < 0)); }
 INLINE vec larger(vec a, vec b) { return (vec)(((mask)a & (a > b)) | ((mask)b & ~(a > b))); }
-INLINE long least(long a, long b) { return a < b ? a : b; }
-INLINE long border(Shape s) { return s.dilation * (s.k / 2); }
-INLINE long pitch(Shape s) { return s.w + 2 * border(s) + RUN * s.stride; } /* runs overshoot */
-INLINE long frame_size(Shape s) { return (s.h + 2 * border(s)) * pitch(s); }
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 border(Shape s) { return s.dilation * (s.k / 2); }
+INLINE i64 pitch(Shape s) { return s.w + 2 * border(s) + RUN * s.stride; } /* runs overshoot */
+INLINE i64 frame_size(Shape s) { return (s.h + 2 * border(s)) * pitch(s); }
 
 /* The last group of channels overlaps the one before where LANES does not divide c. */
-INLINE long groups(Shape s) { return (s.c + LANES - 1) / LANES; }
-INLINE long group_start(Shape s, long g) { return least(g * LANES, s.c - LANES); }
+INLINE i64 groups(Shape s) { return (s.c + LANES - 1) / LANES; }
+INLINE i64 group_start(Shape s, i64 g) { return least(g * LANES, s.c - LANES); }
 
 /* Zeroed vectors, aligned to their size. The caller frees *memory. */
-static vec *zeros(long count, void **memory) {
+static vec *zeros(i64 count, void **memory) {
     *memory = calloc(count + 1, sizeof(vec));
     if (!*memory) abort();
     return (vec *)(((size_t)*memory + sizeof(vec) - 1) / sizeof(vec) * sizeof(vec));
 }
 
 /* Room for one image's output, and for the tile that a product reads beyond its end. */
-INLINE long map_size(Shape s) { return (s.out_h * s.out_w + TILE) * groups(s); }
+INLINE i64 map_size(Shape s) { return (s.out_h * s.out_w + TILE) * groups(s); }
 
 /* ---- The depthwise convolution of one image ---- */
 
 /* Copy an h x w map into the frame, `step` pixels apart. */
-INLINE void fill(Shape s, vec *frame, const float *x, long h, long w, long step, int relu) {
+INLINE void fill(Shape s, vec *frame, const float *x, i64 h, i64 w, i64 step, int relu) {
     EACH(i, h) EACH(j, w) {
         vec v = load(x + (i * w + j) * s.c);
         frame[(border(s) + i * step) * pitch(s) + border(s) + j * step] = relu ? rectify(v) : v;
@@ -63,9 +65,9 @@ static void fill_all(Shape s, vec *frames, const float *x) {
     EACH(g, groups(s)) fill(s, frames + g * frame_size(s), x + group_start(s, g), s.h, s.w, 1, 1);
 }
 
-INLINE void slide_as(Shape s, const vec *frame, long pitch, const float *taps, float *out,
-                     long k, long stride, long dilation) {
-    EACH(i, s.out_h) for (long j = 0; j < s.out_w; j += RUN) {
+INLINE void slide_as(Shape s, const vec *frame, i64 pitch, const float *taps, float *out,
+                     i64 k, i64 stride, i64 dilation) {
+    EACH(i, s.out_h) for (i64 j = 0; j < s.out_w; j += RUN) {
         vec sum[RUN] = {0};
         EACH(a, k) {
             const vec *row = frame + (i * stride + a * dilation) * pitch + j * stride;
@@ -82,7 +84,7 @@ INLINE void slide_as(Shape s, const vec *frame, long pitch, const float *taps, f
 }
 
 /* Slide the (k, k, c) taps over a frame. With constant sizes the compiler shares the loads. */
-static void slide(Shape s, const vec *frame, long pitch, const float *taps, float *out) {
+static void slide(Shape s, const vec *frame, i64 pitch, const float *taps, float *out) {
 #define CASE(K, STRIDE, DILATION) \
     if (s.k == K && s.stride == STRIDE && s.dilation == DILATION) \
         slide_as(s, frame, pitch, taps, out, K, STRIDE, DILATION); \
@@ -96,7 +98,7 @@ static void slide(Shape s, const vec *frame, long pitch, const float *taps, floa
 static void convolve(Shape s, Shape framed, const vec *frames, const float *taps, float *out) {
     frames += (border(framed) - border(s)) * (pitch(framed) + 1);
     EACH(g, groups(s)) {
-        long first = group_start(s, g);
+        i64 first = group_start(s, g);
         slide(s, frames + g * frame_size(framed), pitch(framed), taps + first, out + first);
     }
 }
@@ -105,7 +107,7 @@ static void convolve(Shape s, Shape framed, const vec *frames, const float *taps
 static void tap_gradients(Shape s, const vec *frame, const float *grad, float *out) {
     vec sums[s.k * s.k];
     EACH(t, s.k * s.k) sums[t] = (vec){0};
-    EACH(i, s.out_h) for (long j = 0; j < s.out_w; j += RUN) {
+    EACH(i, s.out_h) for (i64 j = 0; j < s.out_w; j += RUN) {
         vec run[RUN] = {0};
 #pragma GCC unroll 8
         EACH(p, RUN) if (j + p < s.out_w) run[p] = *(const vec *)(grad + (i * s.out_w + j + p) * s.c);
@@ -124,8 +126,8 @@ static void tap_gradients(Shape s, const vec *frame, const float *grad, float *o
 
 /* For TILE rows and `width` vectors of columns: out = (bias or out) + x @ matrix.
  * x's rows lie `down` floats apart, and its `depth` columns `across`. */
-INLINE void tile(long rows, long depth, long c, const float *x, long down, long across,
-                 const float *matrix, const float *bias, float *out, long width) {
+INLINE void tile(i64 rows, i64 depth, i64 c, const float *x, i64 down, i64 across,
+                 const float *matrix, const float *bias, float *out, i64 width) {
     vec sum[TILE][2] = {0};
     EACH(i, depth) {
         const vec *row = (const vec *)(matrix + i * c);
@@ -146,12 +148,12 @@ INLINE void tile(long rows, long depth, long c, const float *x, long down, long 
 
 /* The same for all rows and c columns. x must be readable up to a whole TILE of rows.
  * Without a bias LANES must divide c, or overlapping columns would be added twice. */
-INLINE void product(long rows, long depth, long c, const float *x, long down, long across,
+INLINE void product(i64 rows, i64 depth, i64 c, const float *x, i64 down, i64 across,
                     const float *matrix, const float *bias, float *out) {
-    for (long p = 0; p < rows; p += TILE)
-        for (long done = 0, width; done < c; done += width * LANES) {
+    for (i64 p = 0; p < rows; p += TILE)
+        for (i64 done = 0, width; done < c; done += width * LANES) {
             width = c - done > LANES && c >= 2 * LANES ? 2 : 1;
-            long o = least(done, c - width * LANES);
+            i64 o = least(done, c - width * LANES);
             const float *from = x + p * down, *shift = bias ? bias + o : 0;
             float *to = out + p * c + o;
             if (width == 2) tile(rows - p, depth, c, from, down, across, matrix + o, shift, to, 2);
@@ -160,7 +162,7 @@ INLINE void product(long rows, long depth, long c, const float *x, long down, lo
 }
 
 /* A 1x1 convolution by a (c_in, c) matrix. */
-static void multiply(long c_in, long c, long pixels, const float *x, const float *matrix,
+static void multiply(i64 c_in, i64 c, i64 pixels, const float *x, const float *matrix,
                      const float *bias, float *out) {
     product(pixels, c_in, c, x, c_in, 1, matrix, bias, out);
 }
@@ -169,13 +171,13 @@ static void multiply(long c_in, long c, long pixels, const float *x, const float
 
 /* With a bias the result replaces `out`, and without one it is added to it.
  * A step without an `out` hands its result to the next step, which reads that instead of x. */
-typedef struct { long k, dilation; const float *taps, *matrix, *bias; float *out; } Step;
+typedef struct { i64 k, dilation; const float *taps, *matrix, *bias; float *out; } Step;
 
 /* The shape's window is the widest of the steps'. */
-void separables(const Shape *shape, const float *x, long count, const Step *steps) {
+void separables(const Shape *shape, const float *x, i64 count, const Step *steps) {
     Shape s = *shape, inner = s;
     inner.h = s.out_h, inner.w = s.out_w, inner.stride = 1;
-    long pixels = s.out_h * s.out_w;
+    i64 pixels = s.out_h * s.out_w;
 #pragma omp parallel num_threads(s.threads)
     {
         void *memory[4];
@@ -208,7 +210,7 @@ void separable_backward(const Shape *shape, const float *x, const float *taps,
                         float *grad_x, float *grad_taps, float *grad_weight) {
     Shape s = *shape, back = s;
     back.stride = 1, back.out_h = s.h, back.out_w = s.w;
-    long pixels = s.out_h * s.out_w, size = s.h * s.w * s.c;
+    i64 pixels = s.out_h * s.out_w, size = s.h * s.w * s.c;
 #pragma omp parallel num_threads(s.threads)
     {
         void *memory[5];
@@ -225,7 +227,7 @@ void separable_backward(const Shape *shape, const float *x, const float *taps,
             product(s.c, pixels, s.c, after, 1, s.c, middle, zero, grad_weight + n * s.c * s.c);
             multiply(s.c, s.c, pixels, after, weight, zero, middle); /* now its gradient */
             EACH(g, groups(s)) {
-                long first = group_start(s, g);
+                i64 first = group_start(s, g);
                 const vec *frame = frames + g * frame_size(s);
                 float *out = grad_x + n * size + first;
                 tap_gradients(s, frame, middle + first, grad_taps + n * s.k * s.k * s.c + first);
@@ -249,12 +251,12 @@ static void sums(Shape s, const float *a, const float *a0, const float *b, const
                  double *totals) {
     void *memory;
     float *parts = (float *)zeros(s.n * 2 * groups(s), &memory);
-    long pixels = s.h * s.w;
+    i64 pixels = s.h * s.w;
 #pragma omp parallel for num_threads(s.threads) schedule(dynamic)
     EACH(n, s.n) EACH(g, groups(s)) {
-        long first = group_start(s, g), start = n * pixels * s.c + first;
+        i64 first = group_start(s, g), start = n * pixels * s.c + first;
         vec one[4] = {0}, two[4] = {0}, from_a = load(a0 + first), from_b = load(b0 + first);
-        for (long p = 0; p < pixels; p += 4)
+        for (i64 p = 0; p < pixels; p += 4)
 #pragma GCC unroll 4
             EACH(q, 4) if (p + q < pixels) {
                 vec v = load(a + start + (p + q) * s.c) - from_a;
@@ -268,7 +270,7 @@ static void sums(Shape s, const float *a, const float *a0, const float *b, const
     free(memory);
 }
 
-INLINE vec terms(const float *k, long c, const float *x, const float *other, long at) {
+INLINE vec terms(const float *k, i64 c, const float *x, const float *other, i64 at) {
     vec sum = load(k) + load(k + c) * load(x + at);
     if (other) sum += load(k + 2 * c) * load(other + at);
     return sum;
@@ -276,11 +278,11 @@ INLINE vec terms(const float *k, long c, const float *x, const float *other, lon
 
 /* out = k[0] + k[1] * x + k[2] * other, channel by channel. `other` may be `out`, or absent. */
 static void combine(Shape s, const float *k, const float *x, const float *other, float *out) {
-    long c = s.c, size = s.h * s.w * c, end = c - LANES;
+    i64 c = s.c, size = s.h * s.w * c, end = c - LANES;
 #pragma omp parallel for num_threads(s.threads) schedule(dynamic)
-    EACH(n, s.n) for (long p = n * size; p < (n + 1) * size; p += c) {
+    EACH(n, s.n) for (i64 p = n * size; p < (n + 1) * size; p += c) {
         vec last = terms(k + end, c, x, other, p + end); /* before its overlap is written */
-        for (long i = 0; i < end; i += LANES)
+        for (i64 i = 0; i < end; i += LANES)
             *(vec *)(out + p + i) = terms(k + i, c, x, other, p + i);
         *(vec *)(out + p + end) = last;
     }
@@ -324,28 +326,73 @@ void normalise_backward(const Shape *shape, const float *x, const float *scale,
     combine(s, k, x, grad, grad_x);
 }
 
-/* ---- For scoring only. LANES must divide the channels. ---- */
+/* ---- ReLU and a 1x1 convolution to c channels, a few pixels at a time in the cache ---- */
 
-/* ReLU, a 1x1 convolution to c channels and a bias. */
-void pointwise(const Shape *shape, const float *x, long c, const float *matrix, const float *bias,
-               float *out) {
-    Shape s = *shape;
-    long pixels = s.n * s.h * s.w;
-#pragma omp parallel for num_threads(s.threads)
-    for (long p = 0; p < pixels; p += TILE) {
-        long count = pixels - p < TILE ? pixels - p : TILE;
-        vec run[TILE * s.c / LANES];
-        EACH(i, TILE * s.c / LANES)
-            run[i] = i < count * s.c / LANES ? rectify(((const vec *)(x + p * s.c))[i]) : (vec){0};
-        multiply(s.c, c, count, (const float *)run, matrix, bias, out + p * c);
+#define CHUNK 96 /* pixels; a multiple of TILE */
+
+/* Rectify some pixels, and lay them `pitch` floats apart. */
+INLINE void rectify_all(Shape s, const float *x, i64 count, i64 pitch, float *out) {
+    EACH(p, count) EACH(g, groups(s)) {
+        i64 first = group_start(s, g);
+        *(vec *)(out + p * pitch + first) = rectify(load(x + p * s.c + first));
     }
 }
 
-/* Add a state's 3x3 maximum, its 3x3 average and the state itself to each node that it feeds.
- * scales is (nodes, 3, c), in that order. */
-void pools(const Shape *shape, const float *x, long nodes, const float *scales, float **outs) {
+void pointwise(const Shape *shape, const float *x, i64 c, const float *matrix, const float *bias,
+               float *out) {
     Shape s = *shape;
-    long c = s.c / LANES, line = s.w * c;
+    i64 pixels = s.n * s.h * s.w;
+#pragma omp parallel for num_threads(s.threads)
+    for (i64 p = 0; p < pixels; p += TILE) {
+        i64 count = least(TILE, pixels - p);
+        float run[TILE * s.c];
+        memset(run + count * s.c, 0, (TILE - count) * s.c * sizeof(float));
+        rectify_all(s, x + p * s.c, count, s.c, run);
+        multiply(s.c, c, count, run, matrix, bias, out + p * c);
+    }
+}
+
+/* weight is (c, c in). grad_weight is zeros of (parts, c, c in rounded up to whole vectors), and
+ * the caller sums it over the parts, so that the result does not depend on the threads. */
+void pointwise_backward(const Shape *shape, const float *x, i64 c, i64 parts, const float *weight,
+                        const float *grad, float *grad_x, float *grad_weight) {
+    Shape s = *shape;
+    i64 pixels = s.n * s.h * s.w, wide = groups(s) * LANES;
+#pragma omp parallel for num_threads(s.threads) schedule(dynamic)
+    EACH(part, parts) {
+        void *memory[3];
+        float *input = (float *)zeros(CHUNK * groups(s), memory);
+        float *after = (float *)zeros((CHUNK + 1) * (c / LANES + 1), memory + 1);
+        const float *zero = (float *)zeros(groups(s), memory + 2);
+        for (i64 p = pixels * part / parts, end = pixels * (part + 1) / parts; p < end; p += CHUNK) {
+            i64 count = least(CHUNK, end - p);
+            rectify_all(s, x + p * s.c, count, wide, input);
+            memcpy(after, grad + p * c, count * c * sizeof(float));
+            product(c, count, wide, after, 1, c, input, 0, grad_weight + part * c * wide);
+            multiply(c, s.c, count, after, weight, zero, grad_x + p * s.c);
+            EACH(q, count) EACH(g, groups(s)) {
+                vec *v = (vec *)(grad_x + (p + q) * s.c + group_start(s, g));
+                *v = (vec)((mask)*v & (load(input + q * wide + group_start(s, g)) > 0));
+            }
+        }
+        EACH(i, 3) free(memory[i]);
+    }
+}
+
+/* ---- Poolings. LANES must divide the channels. ---- */
+
+/* Along one axis, the share of pixel at + step in the average around pixel `at`, or the reverse. */
+INLINE float share(i64 at, i64 step, i64 side, i64 reverse) {
+    i64 centre = at + reverse * step;
+    return at + step < 0 || at + step >= side ? 0 : 1.0f / (1 + (centre > 0) + (centre + 1 < side));
+}
+
+/* Add a state's 3x3 maximum, its 3x3 average and the state itself to each node that it feeds.
+ * scales is (nodes, 3, c), in that order. In `reverse`, the average is its own gradient. */
+void pools(const Shape *shape, const float *x, i64 nodes, i64 reverse, const float *scales,
+           float **outs) {
+    Shape s = *shape;
+    i64 c = s.c / LANES, line = s.w * c;
 #pragma omp parallel num_threads(s.threads)
     {
         void *memory; /* each column's maximum and sum over three rows, with a border of one */
@@ -353,20 +400,22 @@ void pools(const Shape *shape, const float *x, long nodes, const float *scales, 
         EACH(g, c) most[g - c] = most[line + g] = (vec){0} - INFINITY;
 #pragma omp for schedule(dynamic) nowait
         EACH(n, s.n) EACH(i, s.out_h) {
-            long row = i * s.stride, above = row > 0, below = row + 1 < s.h;
+            i64 row = i * s.stride, above = row > 0, below = row + 1 < s.h;
             const vec *centre = (const vec *)x + (n * s.h + row) * line;
+            float tall[3], wide[3];
+            EACH(a, 3) tall[a] = share(row, a - 1, s.h, reverse);
             EACH(p, line) {
                 vec up = centre[p - above * line], down = centre[p + below * line];
                 most[p] = larger(centre[p], larger(up, down));
-                sum[p] = centre[p] + up * (float)above + down * (float)below;
+                sum[p] = up * tall[0] + centre[p] * tall[1] + down * tall[2];
             }
             EACH(j, s.out_w) {
-                long column = j * s.stride, at = ((n * s.out_h + i) * s.out_w + j) * c;
-                float share = 1.0f / ((1 + above + below) * (1 + (j > 0) + (column + 1 < s.w)));
+                i64 column = j * s.stride, at = ((n * s.out_h + i) * s.out_w + j) * c;
+                if (j < 3 || column + 2 >= s.w) EACH(b, 3) wide[b] = share(column, b - 1, s.w, reverse);
                 EACH(g, c) {
-                    long p = column * c + g;
+                    i64 p = column * c + g;
                     vec top = larger(most[p], larger(most[p - c], most[p + c])), own = centre[p];
-                    vec mean = (sum[p - c] + sum[p] + sum[p + c]) * share;
+                    vec mean = sum[p - c] * wide[0] + sum[p] * wide[1] + sum[p + c] * wide[2];
                     EACH(t, nodes) {
                         const vec *k = (const vec *)scales + 3 * t * c + g;
                         ((vec *)outs[t])[at + g] += k[0] * top + k[c] * mean + k[2 * c] * own;

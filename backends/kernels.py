@@ -23,10 +23,12 @@ _Window = tuple[int, int, int]  # kernel size, stride, dilation
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
+def _library(narrow: bool = False) -> ctypes.CDLL | None:
+    """`narrow` kernels do without AVX-512, for maps of fewer channels than its vectors hold."""
     # Built anew by each process, in about a second: a cached build could meet another processor.
     compiler, source = os.environ.get("CC", "cc"), Path(__file__).with_name("kernels.c")
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+    flags += ["-DNARROW"] * narrow
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built = f"{folder}/kernels.so"
         try:
@@ -41,11 +43,20 @@ def _library() -> ctypes.CDLL | None:
             return None
 
 
+def available() -> bool:
+    return _library() is not None
+
+
+def _library_for(x: Tensor) -> Any:
+    library = _library()
+    return _library(True) if library and 8 <= x.shape[1] < library.lanes() else library
+
+
 def _lanes(x: Tensor) -> int:
     """The kernels' vector width, or 0 if they cannot take this map."""
     if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return 0
-    library = _library()
+    library = _library_for(x)
     lanes = library.lanes() if library else 0
     return lanes if x.shape[1] >= lanes else 0
 
@@ -64,14 +75,14 @@ def takes_whole(x: Tensor) -> bool:
 @functools.cache
 def _shape(size: torch.Size, window: _Window, threads: int) -> Any:
     out_h, out_w = (-(-side // window[1]) for side in size[2:])
-    return (ctypes.c_long * 10)(*size, out_h, out_w, *window, threads)
+    return (ctypes.c_int64 * 10)(*size, out_h, out_w, *window, threads)
 
 
 def _call(name: str, x: Tensor, *arguments: Any, window: _Window = (1, 1, 1)) -> None:
     x = _dense(x)
     shape = _shape(x.shape, window, torch.get_num_threads())
     plain = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in (x, *arguments)]
-    getattr(_library(), name)(shape, *plain)
+    getattr(_library_for(x), name)(shape, *plain)
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -116,8 +127,8 @@ def separables(x: Tensor, steps: Sequence[tuple[Separable, Tensor | None, Tensor
         fields += [*conv.window[::2], conv.taps.data_ptr(), conv.matrix.data_ptr()]
         fields += [0 if tensor is None else tensor.data_ptr() for tensor in given]
     k, _, dilation = max((conv.window for conv, _, _ in steps), key=lambda w: w[0] // 2 * w[2])
-    table, window = (ctypes.c_ulong * len(fields))(*fields), (k, steps[0][0].window[1], dilation)
-    _call("separables", x, ctypes.c_long(len(steps)), table, window=window)
+    table, window = (ctypes.c_uint64 * len(fields))(*fields), (k, steps[0][0].window[1], dilation)
+    _call("separables", x, ctypes.c_int64(len(steps)), table, window=window)
 
 
 class _SeparableFunction(torch.autograd.Function):
@@ -170,12 +181,30 @@ def normalise(x: Tensor, bn: Any, scale: Tensor, shift: Tensor | None, into: Any
 
 
 def pointwise(x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-    """ReLU and a 1x1 convolution by a (C_in, C_out) matrix, for inference."""
-    if not takes_whole(x) or len(bias) % _lanes(x) or matrix.dtype != x.dtype:
+    """ReLU and a 1x1 convolution by a (C_in, C_out) matrix, and a bias that gets no gradient."""
+    if not 0 < _lanes(x) <= len(bias) or matrix.dtype != x.dtype:
         return F.conv2d(x.relu(), matrix.T[:, :, None, None], bias)
-    out = x.new_empty(len(x), *x.shape[2:], len(bias))
-    _call("pointwise", x, ctypes.c_long(len(bias)), matrix, bias, out)
-    return out.permute(0, 3, 1, 2)
+    return _PointwiseFunction.apply(x, matrix, bias)
+
+
+class _PointwiseFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
+        size = len(x), len(bias), *x.shape[2:]
+        out = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+        _call("pointwise", x, ctypes.c_int64(len(bias)), matrix.contiguous(), bias, out)
+        ctx.save_for_backward(x, matrix)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, matrix = ctx.saved_tensors
+        (C_in, C_out), lanes, parts = matrix.shape, _lanes(x), min(32, len(x))
+        grads = _new_map(x), x.new_zeros(parts, C_out, -(-C_in // lanes) * lanes)
+        given = *map(ctypes.c_int64, (C_out, parts)), matrix.T.contiguous(), _dense(grad)
+        _call("pointwise_backward", x, *given, *grads)
+        return grads[0], grads[1].sum(0)[:, :C_in].T, None
 
 
 def pool_slot(op: nn.Module) -> int | None:
@@ -183,8 +212,28 @@ def pool_slot(op: nn.Module) -> int | None:
     return {"max": 0, "mean": 1, "identity": 2}.get(plan.kind(op))
 
 
-def add_pools(x: Tensor, scales: Tensor, nodes: list[Tensor]) -> None:
+def add_pools(x: Tensor, scales: Tensor, nodes: list[Tensor], reverse: bool = False) -> None:
     """Add x's 3x3 maximum, its average and x to each node, times scales: (nodes, 3, channels)."""
     stride = 1 if x.shape == nodes[0].shape else 2
     pointers = (ctypes.c_void_p * len(nodes))(*(node.data_ptr() for node in nodes))
-    _call("pools", x, ctypes.c_long(len(nodes)), scales, pointers, window=(3, stride, 1))
+    counts = map(ctypes.c_int64, (len(nodes), reverse))
+    _call("pools", x, *counts, scales, pointers, window=(3, stride, 1))
+
+
+class AddMeans(torch.autograd.Function):
+    """`add_pools` at stride 1 and without the maximum, with gradients for x and the nodes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scales: Tensor, *nodes: Tensor) -> tuple[Tensor, ...]:
+        add_pools(x, scales, list(nodes))
+        ctx.scales = scales
+        ctx.mark_dirty(*nodes)
+        return nodes
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x = _new_map(grads[0]).zero_()
+        for grad, scales in zip(grads, ctx.scales, strict=True):
+            add_pools(grad, scales, [grad_x], reverse=True)
+        return grad_x, None, *grads

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+import utils
+
 Scorer = Callable[[Tensor], Tensor]  # one candidate's logits for a batch of images
 _CALIBRATION_BATCH = 16
 
@@ -23,7 +25,13 @@ class Work:
     gene_shape: tuple[int, ...] = ()
     bn: str = "frozen"  # as the flag
     batch_bn_in_stem: bool = True
+    without: frozenset[str] = frozenset()  # those of the back end's PARTS that it must not use
     trial: bool = False  # this is the check, which must hear of every failure
+
+    def autocast(self) -> Any:
+        if self.dtype == torch.float32:
+            return torch.autocast("cpu", enabled=False)
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)  # so it records
 
 
 @torch.no_grad()
@@ -49,10 +57,24 @@ class Backend(nn.Module):
 
     layout: ClassVar[torch.memory_format] = torch.contiguous_format
     calls_to_replay: ClassVar[int] = 1  # of a `replayed` function, until it runs as it always will
+    # What it can do without, the most valuable first, and what the user should know of each loss.
+    PARTS: ClassVar[dict[str, str]] = {}
 
     def __init__(self, net: nn.Module, work: Work) -> None:
         super().__init__()
         self.net, self.work = net.to(work.device, memory_format=self.layout), work  # type: ignore[call-overload]
+
+    def like(self, net: nn.Module) -> "Backend":
+        """The same back end for a similar network, without another check."""
+        return type(self)(net, self.work)
+
+    def in_use(self) -> list[str]:
+        """The fast paths that it takes now."""
+        return []
+
+    @classmethod
+    def report_loss(cls, part: str, why: str) -> None:
+        utils.say(f"note: going on without {part} ({why}), so {cls.PARTS[part]}.")
 
     def network(self) -> nn.Module:
         """The network, or a twin of it for one pass."""

@@ -32,7 +32,7 @@ _STANDARD = {
 }
 
 
-def _is_usual(layer: nn.Module) -> bool:
+def is_usual(layer: nn.Module) -> bool:
     """Whether a layer inside an operation is one that a back end may do in its own way."""
     if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
         return False
@@ -52,9 +52,9 @@ def kind(op: nn.Module) -> Kind:
         return "mean" if usual and not (op.count_include_pad or op.divisor_override) else "other"
     if type(op) is nn.Sequential and [type(layer) for layer in op][1:] == [nn.BatchNorm2d]:
         normalised: dict[Kind, Kind] = {"max": "max_bn", "mean": "mean_bn"}
-        return normalised.get(kind(op[0]), "other") if _is_usual(op[1]) else "other"
+        return normalised.get(kind(op[0]), "other") if is_usual(op[1]) else "other"
     _, *layers = op.modules()
-    return _KINDS[type(op)] if type(op) in _KINDS and all(map(_is_usual, layers)) else "other"
+    return _KINDS[type(op)] if type(op) in _KINDS and all(map(is_usual, layers)) else "other"
 
 
 class Op(NamedTuple):

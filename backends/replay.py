@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 EAGER_CALLS = 2
-_MOST_GRAPHS = 2  # each keeps its own memory: a whole batch's and the short last one's
+_MOST_GRAPHS = 2  # a whole batch's, and the short last one's
 
 
 class _Recording(NamedTuple):
@@ -24,7 +24,7 @@ class Replayed:
 
     The eager calls are real ones, so a training step needs no state restored after warming up.
     A replay runs no Python: whatever changes between calls must be a tensor argument, or a tensor
-    changed in place. The next call overwrites what a replay returns.
+    changed in place. The graphs share their memory, so any call overwrites what a replay returned.
 
     If recording fails, `failed` is told why. Unless it raises, the calls go on eagerly.
     """
@@ -38,15 +38,11 @@ class Replayed:
     def __call__(self, *inputs: Tensor) -> Any:
         key = tuple(x.shape for x in inputs)
         self.calls[key] += 1
-        if self.calls[key] == EAGER_CALLS + 1 and len(self.recordings) < self.room:
-            try:
-                self.recordings[key] = self._record(self.work, *inputs)
-            except Exception as error:
-                self.room = 0
-                # A failed recording can leave torch's generator recording; a whole one ends that.
-                with contextlib.suppress(Exception):
-                    self._record(torch.clone, inputs[0])
-                self.failed(error)
+        if key not in self.recordings and key in list(self.calls)[: self.room]:
+            if self.calls[key] > EAGER_CALLS:
+                self._try_to_record(key, *inputs)
+            else:  # an eager call cannot use the graphs' memory, and would need as much again
+                self.recordings.clear()
         if key not in self.recordings:
             self.stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self.stream):
@@ -59,11 +55,24 @@ class Replayed:
         graph.replay()
         return output
 
+    def _try_to_record(self, key: object, *inputs: Tensor) -> None:
+        try:
+            self.recordings[key] = self._record(self.work, *inputs)
+        except Exception as error:
+            # The failed graph takes the stream's cuBLAS workspace with it, which the other graphs
+            # would go on using (pytorch#193402).
+            self.room, self.recordings = 0, {}
+            # A failed recording can leave torch's generator recording; a whole one ends that.
+            with contextlib.suppress(Exception):
+                self._record(torch.clone, inputs[0])
+            self.failed(error)
+
     def _record(self, work: Callable[..., Any], *inputs: Tensor) -> _Recording:
         gc.collect()  # an old graph must not be freed in the middle of a recording
         graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
+        pool = next((other.graph.pool() for other in self.recordings.values()), None)
         with (
             torch.cuda.stream(torch.cuda.current_stream()),  # which a failure would not restore
-            torch.cuda.graph(graph, stream=self.stream),
+            torch.cuda.graph(graph, pool=pool, stream=self.stream),
         ):
             return _Recording(graph, slots, work(*slots))

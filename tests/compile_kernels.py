@@ -1,6 +1,6 @@
 """Compile, for one kind of GPU, each kernel as scoring launches it. No GPU is needed.
 
-python tests/compile_kernels.py 90 16 32 32       the architecture, the width and the sides
+python tests/compile_kernels.py 90 16 8 32 32     the architecture, the width, layers and sides
 """
 
 import sys
@@ -38,12 +38,12 @@ class Launches:
         self.seen[self.kernel.__name__, *constants.items()] = source, options
 
 
-def launches(width, height, breadth):
+def launches(width, layers, height, breadth):
     """Every distinct launch of both supernets, by the kernel's name and constants."""
     seen = {}
     for name in "halves", "node", "node_201":
         setattr(fused_kernels, name, Launches(getattr(fused_kernels, name), seen))
-    nets = model_search.Network(width, 10, 3), model_search.Network201(width, 10, 1)
+    nets = model_search.Network(width, 10, layers), model_search.Network201(width, 10, 1)
     for net, shape in zip(nets, [(2, 14, 8), (6, 5)], strict=True):
         weights = fused.fold(net.eval(), plan.plans(net), torch.zeros(shape))
         fused.score(net, weights, torch.zeros(1, 3, height, breadth))

@@ -42,6 +42,9 @@ class Graph(TorchDispatchMode):
             self.made |= {x.untyped_storage().data_ptr() for x in tensors(result)}
         return result
 
+    def pool(self):
+        return self.memory
+
     @torch.no_grad()
     def replay(self):
         Graph.replays += 1
@@ -53,7 +56,8 @@ class Graph(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def recording(graph, stream):
+def recording(graph, stream, pool=None):
+    graph.memory = pool or object()
     try:
         with torch.random.fork_rng(devices=[]), graph:
             yield
@@ -70,12 +74,13 @@ class Stream:
 def pretend_cuda(patch, capability=(9, 0)):
     """From now on the CUDA back end is chosen, and runs on the CPU."""
     patch.setattr(backends, "_fastest", lambda device: backends.Cuda)
-    patch.setattr(backends.kernels, "_library", lambda: None)
+    patch.setattr(backends.kernels, "_library", lambda *_: None)
     patch.setattr(Graph, "replays", 0)
     for name, stand_in in {
         "CUDAGraph": Graph,
         "graph": recording,
         "Stream": Stream,
+        "synchronize": lambda: None,
         "current_stream": Stream,
         "stream": contextlib.nullcontext,
         "get_device_capability": lambda device: capability,
@@ -93,3 +98,22 @@ class Dispatched(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.calls.append((op, args))
         return op(*args, **kwargs or {})
+
+
+class Arithmetic(TorchDispatchMode):
+    """A GPU's products and convolutions: half precision summed in float32, and TF32 if allowed."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        products = aten.mm.default, aten.addmm.default
+        if op not in (*products, aten.convolution.default, aten.convolution_backward.default):
+            return op(*args, **kwargs or {})
+        dtype, matmul = args[0].dtype, torch.backends.cuda.matmul
+        precision = getattr(matmul, "fp32_precision", None) or matmul.allow_tf32
+        if op in products and precision in ("tf32", True):
+            args = tree_map_only(torch.Tensor, to_ten_bits, args)
+        result = op(*tree_map_only(torch.Tensor, torch.Tensor.float, args), **kwargs or {})
+        return tree_map_only(torch.Tensor, lambda x: x.to(dtype), result)
+
+
+def to_ten_bits(x):
+    return ((x.float().contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)

@@ -142,7 +142,7 @@ def test_the_kernels_on_random_shapes():
     rng = np.random.default_rng(0)
     torch.manual_seed(0)
     for _ in range(80):
-        c, h, w = (int(n) for n in rng.integers([16, 1, 1], [50, 20, 20]))
+        c, h, w = (int(n) for n in rng.integers([8, 1, 1], [50, 20, 20]))
         k, stride, dilation = int(rng.choice([3, 5, 7])), *rng.integers(1, 3, 2).tolist()
         depthwise = nn.Conv2d(c, c, k, stride, dilation * (k // 2), dilation, c, bias=False)
         pointwise, bn = nn.Conv2d(c, c, 1, bias=False), nn.BatchNorm2d(c)
@@ -150,6 +150,11 @@ def test_the_kernels_on_random_shapes():
         plain, ours = pointwise(depthwise(x.relu())), kernels.separable(x, depthwise, pointwise)
         y = (10 + torch.randn_like(plain)).requires_grad_()
         grad, into = torch.randn_like(plain), torch.randn_like(plain)
+        matrix = (torch.randn(c, int(rng.integers(8, 50))) / c).requires_grad_()
+        mixed = kernels.pointwise(x, matrix, torch.zeros(matrix.shape[1]))
+        pair = mixed, F.conv2d(x.relu(), matrix.T[..., None, None])
+        found = [[z, *torch.autograd.grad(z.square().sum(), [x, matrix])] for z in pair]
+        torch.testing.assert_close(*found, atol=1e-3, rtol=1e-4)
         normalised = kernels.normalise(y, copy.deepcopy(bn), bn.weight, bn.bias, into.clone())
         for a, b in (plain, into + bn(y)), (ours, normalised):
             inputs = [x, depthwise.weight, pointwise.weight, y, bn.weight, bn.bias]

@@ -26,7 +26,7 @@ def test_the_device_check_passes_on_the_cuda_back_end(monkeypatch, capsys):
     run_check(monkeypatch, "--only")
     output = capsys.readouterr().out
     assert set(re.findall(r"^ok +(.*?):", output, re.MULTILINE)) == set(quick)
-    assert output.count("using --backend plain") == 1  # after the recording that must fail
+    assert output.count("going on without CUDA graphs") == 1  # after the recording that must fail
 
 
 def test_the_device_check_fails_or_runs_out_of_time_aloud(monkeypatch, capsys):
@@ -41,7 +41,7 @@ def test_the_device_check_fails_or_runs_out_of_time_aloud(monkeypatch, capsys):
 
 
 def test_the_timings_run(capsys):
-    speed.report(speed.Setup(torch.device("cpu"), toy=True), ["nb201", "final", "loader"])
+    speed.report(speed.Setup(torch.device("cpu"), toy=True), ["nb201", "final", "small", "loader"])
     output = capsys.readouterr().out
     for line in "nb201 scoring", "nb201 training", "final training", "loader":
         assert line in output

@@ -29,7 +29,7 @@ from check_device import interrupted_and_resumed
 from search_flags import SearchFlags
 from spaces import DARTS, NB201
 from stand_ins import Dispatched, Graph, pretend_cuda
-from support import CELL_201, ENVIRONMENT, SEARCH, TRAIN, populations, weights
+from support import CELL_201, ENVIRONMENT, SEARCH, TRAIN, weights
 from train_search import search
 
 CPU = torch.device("cpu")
@@ -142,8 +142,11 @@ def test_both_on_a_trained_supernet(fused, trained):
     assert_fused_is_plain(fused, *trained, alpha, count=1)
 
 
-@pytest.mark.parametrize(("architecture", "size"), [(80, [8, 8, 6]), (90, [16, 32, 32])])
+@pytest.mark.parametrize(("architecture", "size"), [(80, [8, 3, 8, 6]), (120, [16, 8, 32, 32])])
 def test_every_kernel_compiles(fused, architecture, size, tmp_path):
+    """The second case is the default supernets."""
+    if architecture == 120 and torch.__version__ < "2.7":
+        pytest.skip("this Triton does not know sm_120")
     environment = ENVIRONMENT | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_kernels.py")
     command = [sys.executable, script, *map(str, [architecture, *size])]
@@ -222,7 +225,7 @@ def test_a_replayed_and_resumed_run_is_the_eager_one(name, monkeypatch, capsys):
     eager = eagerly(run, settings, monkeypatch)
     assert Graph.replays == 0
     history = interrupted_and_resumed(run, "replayed", **settings)
-    assert Graph.replays > 0 and "note: can" not in capsys.readouterr().out
+    assert Graph.replays > 0 and "note: going" not in capsys.readouterr().out
     torch.testing.assert_close(weights("replayed"), weights(eager), atol=0, rtol=0)
     for key in "loss", "population", "top1":
         assert [line.get(key) for line in history] == [
@@ -275,6 +278,8 @@ def test_what_triton_cannot_take_is_scored_by_torch(case, fused, monkeypatch, ca
         add_operation(monkeypatch, lambda C, stride, affine: torch.nn.Tanh())
     if case == "no Triton":
         monkeypatch.setitem(sys.modules, "triton", None)
+        monkeypatch.delitem(sys.modules, "backends.fused")
+        monkeypatch.delattr(backends, "fused")
     if case == "sm_75":
         pretend_cuda(monkeypatch, (7, 5))
     settings = {"bn": "batch" if case == "--bn batch" else "frozen", "eval_batch_size": 7}
@@ -284,7 +289,7 @@ def test_what_triton_cannot_take_is_scored_by_torch(case, fused, monkeypatch, ca
     for alpha in 3 * torch.rand(4, 6, 5):
         with torch.no_grad(), ours.learner.autocast():
             logits = ours.backend.scorer(alpha, images)(images[:4])
-    assert Graph.replays >= 2 and "note:" not in capsys.readouterr().out
+    assert Graph.replays >= 2 and ("note:" in capsys.readouterr().out) == (case == "no Triton")
     assert error(logits, plain.backend.scorer(alpha, images)(images[:4])) < 0.02
 
 
@@ -297,8 +302,18 @@ def test_a_candidate_that_overflows_is_scored_in_float32(fused):
     assert ours.count_correct(alpha, 0, 40) == plain.count_correct(alpha, 0, 40) > 0
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_triton_scorer_shows_an_overflow_in_an_early_cell(fused):
+    torch.manual_seed(0)
+    net, alpha = model_search.Network(16, 10, 3, nodes=2), torch.rand(2, 5, 8)
+    images = torch.randn(16, 3, 8, 8).contiguous(memory_format=torch.channels_last)
+    calibrate(net, images, alpha)
+    logits = fused.score(net, fused.fold(net, plan.plans(net), alpha), 3e4 * images[:1])
+    assert not logits.isfinite().all()
+
+
 @pytest.mark.parametrize("fault", ["gradient", "compile", "recording", "own operation"])
-def test_after_a_fault_the_run_says_so_and_is_the_plain_one(fault, fused, monkeypatch, capsys):
+def test_a_fault_costs_only_its_own_part(fault, fused, monkeypatch, capsys):
     class Reads(torch.nn.Module):
         def forward(self, x):
             return x / x.abs().max().item()
@@ -309,7 +324,8 @@ def test_after_a_fault_the_run_says_so_and_is_the_plain_one(fault, fused, monkey
     def average(x, stride, right=merged._average):
         return right(x, stride).detach() + (x - x.detach())
 
-    settings, cause = SEARCH | {"precision": "float16"}, "it failed"
+    parts = graphs, merging, triton = ["CUDA graphs", "the merged pass", "the Triton scorer"]
+    cause, lost = "it failed", {"gradient": merging, "compile": triton}.get(fault, graphs)
     if fault == "gradient":
         monkeypatch.setattr(merged, "_average", average)
         cause = "its gradients are off by"
@@ -319,13 +335,12 @@ def test_after_a_fault_the_run_says_so_and_is_the_plain_one(fault, fused, monkey
         monkeypatch.setattr(torch.cuda, "graph", fail)
     else:
         add_operation(monkeypatch, lambda C, stride, affine: Reads())
-        cause = "stream is capturing"
-    search(**settings, save="checked")
+        cause, parts = "stream is capturing", [graphs]  # the others take only the papers' cells
+    search(**SEARCH | {"generations": 1, "pop_size": 2}, precision="float16", save="run")
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("note"))
-    assert cause in line and line.endswith("using --backend plain")
-    search(**settings, backend="plain", save="plain")
-    assert populations("checked") == populations("plain")
-    torch.testing.assert_close(weights("checked"), weights("plain"), atol=0, rtol=0)
+    assert cause in line and f"without {lost}" in line and Cuda.PARTS[lost] in line
+    ran = utils.read_json(Path("run/config.json"))["fast_paths"]
+    assert ran == ["channels last", *(part for part in parts if part != lost)]
 
 
 def test_a_recording_that_fails_after_the_check_goes_on_eagerly(monkeypatch, capsys):
@@ -336,7 +351,8 @@ def test_a_recording_that_fails_after_the_check_goes_on_eagerly(monkeypatch, cap
     for precision in "float32", "float16":
         settings = TRAIN | {"arch": CELL_201, "grad_clip": 5, "precision": precision}
         folder = train_final.train(**settings)["folder"]
-        assert capsys.readouterr().out.count("note: cannot record a CUDA graph") == 1
+        assert capsys.readouterr().out.count("note: going on without CUDA graphs") == 1
+        assert "CUDA graphs" not in utils.read_json(Path(folder, "config.json"))["fast_paths"]
         eager = eagerly(train_final.train, settings, monkeypatch)
         torch.testing.assert_close(weights(folder), weights(eager), atol=0, rtol=0)
         os.rename(eager, precision)
