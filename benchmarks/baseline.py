@@ -154,10 +154,22 @@ class Network(nn.Module):
         return (logits, aux) if alpha is None else logits
 
 
-class Cell201(nn.Module):
-    def __init__(self, c):
+class ChosenEdge(nn.Module):
+    def __init__(self, name, c):
         super().__init__()
-        self._ops = nn.ModuleList(MixedEdge(NB201_OPS, c, 1, False) for _ in range(6))
+        self.chosen = operation(name, c, 1, True)
+
+    def forward(self, x, weights):
+        return self.chosen(x)
+
+
+class Cell201(nn.Module):
+    def __init__(self, c, names):
+        super().__init__()
+        self._ops = nn.ModuleList(
+            ChosenEdge(names[n], c) if names else MixedEdge(NB201_OPS, c, 1, False)
+            for n in range(6)
+        )
 
     def forward(self, x, weights):
         return mixed_nodes([x], self._ops, weights)[-1]
@@ -174,20 +186,20 @@ class Residual(nn.Module):
 
 
 class Network201(nn.Module):
-    """The NAS-Bench-201 supernet."""
+    """The NAS-Bench-201 supernet or, given the names of a cell's operations, its network."""
 
-    def __init__(self, c, num_classes, num_cells):
+    def __init__(self, c, num_classes, num_cells, names=None):
         super().__init__()
         self.stem = nn.Sequential(conv(3, c, 3), nn.BatchNorm2d(c))
-        stages = [[Cell201(width) for _ in range(num_cells)] for width in (c, 2 * c, 4 * c)]
+        stages = [[Cell201(width, names) for _ in range(num_cells)] for width in (c, 2 * c, 4 * c)]
         self.cells = nn.ModuleList(
             [*stages[0], Residual(c), *stages[1], Residual(2 * c), *stages[2]]
         )
         self.lastact = nn.Sequential(nn.BatchNorm2d(4 * c), nn.ReLU())
         self.classifier = nn.Linear(4 * c, num_classes)
 
-    def forward(self, images, alpha):
-        x, weights = self.stem(images), alpha.softmax(-1)
+    def forward(self, images, alpha=None):
+        x, weights = self.stem(images), [None] * 6 if alpha is None else alpha.softmax(-1)
         for cell in self.cells:
             x = cell(x, weights)
         return self.classifier(self.lastact(x).mean((2, 3)))

@@ -22,8 +22,6 @@ from train_search import search
 
 COLUMNS = ["cifar10_test", "cifar100_test", "imagenet16_test"]
 LIMIT = 0.4
-# The paper preset, shrunk to about the time of a fast search.
-PAPER = {"image_size": 16, "max_images": 1280, "batch_size": 32, "pop_size": 20, "generations": 5}
 
 
 def main():
@@ -63,9 +61,6 @@ def main():
             random = {"algo": "random", "generations": 1, "pop_size": budget}
             cells.append(pick(f"random{under}", seed, **fast, **random))
         row(f"random{under}", cells)
-        for algo in [] if limit else ["evnas", "nevonas"]:
-            name = f"paper-{algo}"
-            row(name, [pick(name, seed, algo=algo, num_cells=1, **PAPER) for seed in args.seeds])
         most = max(size for size in params.values() if size <= (limit or np.inf))
         row(f"all of the largest cells{under}", [c for c, size in params.items() if size == most])
 

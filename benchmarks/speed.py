@@ -1,6 +1,7 @@
 """Time evnas beside the plain networks of baseline.py. Run nothing else meanwhile.
 
-    python benchmarks/speed.py                          an hour on two cores
+    python benchmarks/speed.py                          some hours on two cores
+    python benchmarks/speed.py --compile_minutes 0      without the baseline under torch.compile
     python benchmarks/speed.py --only darts nb201       some of the sections
 
 Each measurement has a process of its own, so that its peak memory is its own. The images are
@@ -13,6 +14,7 @@ import contextlib
 import io
 import multiprocessing
 import resource
+import signal
 import sys
 import tempfile
 import time
@@ -42,7 +44,9 @@ from search_flags import SearchFlags
 from spaces import SPACES
 from train_imagenet import ImageNetFlags
 
-SECTIONS = ["darts", "nb201", "final", "generation", "loader", "scaling"]
+SECTIONS = ["darts", "nb201", "final", "small", "generation", "loader", "scaling"]
+# The cell that --preset fast finds.
+SMALL = genotypes.Genotype201(("nor_conv_3x3",) * 3 + ("skip_connect",) + ("nor_conv_3x3",) * 2)
 
 
 @dataclass
@@ -51,12 +55,16 @@ class Setup:
     toy: bool = False  # small enough for a test; the figures then mean nothing
     quick: bool = False  # fewer of the baseline's batch sizes and, on a GPU, one process
     photographs: str | None = None  # for the loader: a folder with train/CLASS/
+    compile_minutes: float = 0  # that torch.compile may take over a network of the baseline
 
     def __post_init__(self):
         self.images, self.repeats, self.pop_size = (32, 1, 3) if self.toy else (2048, 3, 50)
         self.scored = 25_000 if self.device.type == "cuda" and not self.toy else self.images
         self.supernet = {"init_channels": 4, "layers": 3, "num_cells": 1} if self.toy else {}
-        self.steps = 1 if self.toy else 3 if self.device.type == "cpu" else 10  # to a timing
+
+    def steps_for(self, kind):
+        """Training steps to a timing."""
+        return 1 if self.toy else 40 if kind == "small" else 3 if self.device.type == "cpu" else 10
 
     def seconds(self, work, repeats=None):
         times = []
@@ -80,11 +88,16 @@ class Setup:
         flags = SearchFlags.resolve({"space": space} | self.supernet | settings)
         return fitness.SupernetFitness(flags, self.data(train, val), self.device)
 
-    def final_flags(self):
+    def final_flags(self, kind="final"):
+        if kind == "small":
+            size = {"arch": str(SMALL), "init_channels": 8, "num_cells": 1}
+            return trainer.TrainFlags.resolve(size, space="nb201")
         return trainer.TrainFlags.resolve(self.supernet | {"arch": str(genotypes.EvNAS_A)})
 
     def plain(self, kind):
         """The baseline's network, and what it takes after the images."""
+        if kind == "small":
+            return baseline.Network201(8, 10, 1, SMALL.ops).to(self.device), []
         if kind == "final":
             flags = self.final_flags()
             net = baseline.Network(flags.init_channels, 10, flags.layers, genotypes.EvNAS_A)
@@ -94,6 +107,23 @@ class Setup:
         network = baseline.Network if kind == "darts" else baseline.Network201
         alpha = torch.rand(SPACES[kind].gene_shape, device=self.device)
         return network(flags.init_channels, 10, flags.depth).to(self.device), [alpha]
+
+
+@contextlib.contextmanager
+def compiling(setup, net, compiled):
+    """Around a network's first calls."""
+
+    def give_up(*_):
+        raise TimeoutError("out of time")
+
+    if compiled:
+        net.compile()
+        signal.signal(signal.SIGALRM, give_up)
+        signal.alarm(round(60 * setup.compile_minutes))
+    try:
+        yield
+    finally:
+        signal.alarm(0)
 
 
 def noise(count):
@@ -134,14 +164,15 @@ def alone(measure, setup, *arguments):
 
 
 @torch.no_grad()
-def plain_scoring(setup, space, batch_size, images):
+def plain_scoring(setup, space, batch_size, images, compiled=False):
     net, alpha = setup.plain(space)
     # Like our side, it holds what any search does. torch's first optimiser imports 0.15 GB.
     momentum = [torch.zeros_like(p) for p in net.parameters()]
     _held = torch.optim.SGD(net.parameters()), momentum, setup.data(64, setup.images)
     x = torch.randn(batch_size, 3, 32, 32, device=setup.device)
     batches = max(1, images // batch_size)
-    net(x, *alpha)
+    with compiling(setup, net, compiled):
+        net(x, *alpha)
     work = setup.seconds(lambda: [net(x, *alpha).argmax(1) for _ in range(batches)])
     return batches * batch_size / work
 
@@ -161,30 +192,31 @@ def calibration_seconds(setup):
     return setup.seconds(lambda: scorer.score(individuals("darts", 1)), warm + setup.repeats)[warm:]
 
 
-def plain_training(setup, kind, batch_size):
+def plain_training(setup, kind, batch_size, compiled=False):
     net, alpha = setup.plain(kind)
     optimizer = torch.optim.SGD(net.parameters(), 0.025, 0.9, weight_decay=3e-4)
     x = torch.randn(batch_size, 3, 32, 32, device=setup.device)
     labels = torch.arange(batch_size, device=setup.device) % 10
 
     def steps():
-        for _ in range(setup.steps):
+        for _ in range(setup.steps_for(kind)):
             optimizer.zero_grad()
-            heads = [net(x, *alpha)] if alpha else net(x)
+            heads = net(x) if kind == "final" else [net(x, *alpha)]
             weighted = zip((1, 0.4), heads, strict=False)
             sum(weight * F.cross_entropy(logits, labels) for weight, logits in weighted).backward()
             torch.nn.utils.clip_grad_norm_(net.parameters(), 5)
             optimizer.step()
 
-    steps()
-    return setup.steps * batch_size / setup.seconds(steps)
+    with compiling(setup, net, compiled):
+        steps()
+    return setup.steps_for(kind) * batch_size / setup.seconds(steps)
 
 
 def our_training(setup, kind, batch_size, precision="auto"):
     """The scripts' own loop, augmentation included."""
-    images = setup.steps * batch_size
-    if kind == "final":
-        flags = setup.final_flags()
+    images = setup.steps_for(kind) * batch_size
+    if kind not in SPACES:
+        flags = setup.final_flags(kind)
         flags.batch_size, flags.precision = batch_size, precision
         run = trainer.Trainer(flags, setup.data(images), setup.device)
         arguments = [flags.epochs // 2]
@@ -279,6 +311,14 @@ def compare(name, plain, ours):
     return plain[0], ours[0]
 
 
+def compare_compiled(ours, measure, setup, *arguments):
+    if setup.compile_minutes:
+        try:
+            compare("  against torch.compile", alone(measure, setup, *arguments, True), ours)
+        except Exception as error:  # which the compiler wraps around the alarm's
+            print(f"  torch.compile failed within {setup.compile_minutes:g} minutes: {error!r:.80}")
+
+
 def scoring(setup, space):
     sizes = [16, 32, 64, 128, 256] if setup.device.type == "cpu" else [512, 1024, 2048]
     sizes = sizes[:1] if setup.toy else sizes[1:] if setup.quick else sizes
@@ -287,9 +327,9 @@ def scoring(setup, space):
         print(f"{space} baseline at batch {size}: {spread(rates)} images/s, {peak:.2f} GB")
     best = max(tried, key=lambda size: np.median(tried[size][0]))
     plain = alone(plain_scoring, setup, space, best, setup.images)
-    rates = compare(
-        f"{space} scoring (baseline batch {best})", plain, alone(our_scoring, setup, space)
-    )
+    ours = alone(our_scoring, setup, space)
+    rates = compare(f"{space} scoring (baseline batch {best})", plain, ours)
+    compare_compiled(ours, plain_scoring, setup, space, best, setup.images)
     other = "bfloat16" if setup.device.type == "cpu" else "float32"
     # A processor that only emulates bfloat16 would take hours over it.
     usable = setup.device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -306,7 +346,8 @@ def training(setup, kind, batch_size):
     best = max(tried, key=lambda size: np.median(tried[size][0]))
     plain = tried[best][0], tried[batch_size][1]
     name = f"{kind} training (batch {batch_size}, baseline {best})"
-    rates = compare(name, plain, alone(our_training, setup, kind, batch_size))
+    rates = compare(name, plain, ours := alone(our_training, setup, kind, batch_size))
+    compare_compiled(ours, plain_training, setup, kind, best)
     if setup.device.type == "cuda" and not setup.quick:
         compare("  with --no_amp", plain, alone(our_training, setup, kind, batch_size, "float32"))
     return rates
@@ -404,6 +445,8 @@ def report(setup, sections=SECTIONS):
         training(setup, "nb201", 64)
     if "final" in sections:
         training(setup, "final", 96)
+    if "small" in sections:
+        training(setup, "small", 64)
     if "generation" in sections:
         generation(setup, score, train)
     if "loader" in sections:
@@ -425,6 +468,8 @@ def parser(description):
 
 if __name__ == "__main__":
     with utils.one_line_errors():
-        args = parser(__doc__).parse_args()
+        own = parser(__doc__)
+        own.add_argument("--compile_minutes", type=float, default=30, help="for each network")
+        args = own.parse_args()
         device = utils.choose_device(None, args.device)
-        report(Setup(device, args.toy, photographs=args.photographs), args.only)
+        report(Setup(device, args.toy, False, args.photographs, args.compile_minutes), args.only)

@@ -1,0 +1,169 @@
+"""The GPU memory that each main command needs, calculated without a GPU.
+
+    python benchmarks/memory.py
+
+The scripts' own code runs on fake CUDA tensors, which have a shape but no values, and the bytes
+that are alive are added up. Autograd cannot run backward without a driver, so a step's peak is
+what its forward pass keeps, and the gradients. cuDNN's workspaces and CUDA's context are left out.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import backends
+import fitness
+import genotypes
+import image_data
+import trainer
+from search_flags import SearchFlags
+from train_imagenet import ImageNetFlags
+
+GPU = torch.device("cuda", 0)
+CIFAR = 60_000 * 3 * 32 * 32  # bytes, which stay on the device
+COMMANDS = ["train_search.py", "train_search.py --space nb201", "train_final.py"]
+COMMANDS += ["train_imagenet.py"]
+_WAITS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class Trace(TorchDispatchMode):
+    """Counts the bytes that are alive, and what a CUDA graph could not hold."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.now, self.peak, self.faults = {}, 0, 0, Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        without_a_fake = "_fused_sgd" in str(op) or "_amp_" in str(op)  # these work in place
+        result = None if without_a_fake else op(*args, **kwargs or {})
+        given, made = ([*filter(torch.is_tensor, tree_leaves(x))] for x in ((args, kwargs), result))
+        if op.namespace == "aten" and (_WAITS & {*op.tags} or any(x.is_cpu for x in given + made)):
+            self.faults[str(op)] += 1
+        known = {id(x.untyped_storage()) for x in given} if op.namespace == "aten" else None
+        for storage in (x.untyped_storage() for x in made if known is not None):
+            if (key := id(storage)) not in known and key not in self.alive:
+                self.alive[key] = weakref.finalize(storage, self._free, key, storage.nbytes())
+                self.now += storage.nbytes()
+        self.peak = max(self.peak, self.now)
+        return result
+
+    def _free(self, key, size):
+        del self.alive[key]
+        self.now -= size
+
+
+class NoKernels:
+    """Triton's kernels write only into tensors that they are given."""
+
+    def __getitem__(self, grid):
+        return lambda *arguments, **options: None
+
+    halves = node = node_201 = property(lambda self: self)
+
+
+def _to(net, device, memory_format=torch.channels_last):
+    """Module.to cannot swap fake tensors."""
+    for tensors in (x for module in net.modules() for x in (module._parameters, module._buffers)):
+        for name, x in tensors.items():
+            if x is not None:
+                layout = memory_format if x.dim() == 4 else None
+                fake = torch.empty(x.shape, dtype=x.dtype, device=device, memory_format=layout)
+                tensors[name] = fake.requires_grad_(x.requires_grad)
+    return net
+
+
+class Noise:
+    """A split of any length, which takes no memory between its batches."""
+
+    def __init__(self, count, spec):
+        self.count, self.spec, self.device = count, spec, GPU
+
+    def __len__(self):
+        return self.count
+
+    def batches(self, indices, augmentation=None):
+        for n in map(len, indices):
+            x = torch.empty(n, *self.spec.shape, device=GPU, memory_format=torch.channels_last)
+            yield x, torch.empty(n, dtype=torch.long, device=GPU)
+
+
+def trace(command, precision="bfloat16", capability=(8, 6)):
+    """(GB, faults). Each recorded function keeps its own memory, so their peaks add up."""
+    traces, fake = [], FakeTensorMode(allow_non_fake_inputs=True)
+
+    def traced(function):
+        def call(*inputs):
+            with Trace() as one:
+                traces.append(one)
+                return function(*inputs)
+
+        return call
+
+    def choose(net, work, asked):
+        stack.enter_context(fake)  # from here on: the network itself is built much faster without
+        return backends.Cuda(net, work)
+
+    def backward(loss):
+        for p in run.net.parameters():
+            p.grad = torch.empty_like(p)
+
+    def steps(count, epoch=0):
+        with unset_fake_temporarily():
+            return [torch.arange(flags.batch_size)]
+
+    stand_ins = {
+        "backends.choose": choose,
+        "backends.Cuda.replayed": lambda self, function: traced(function),
+        "backends.fused.fused_kernels": NoKernels(),
+        "learner.Learner.steps": staticmethod(steps),
+        "torch.Tensor.backward": backward,
+        "torch.nn.Module.to": _to,
+        "torch.cuda.get_device_capability": lambda device: capability,
+        "torch.cuda.is_bf16_supported": lambda **_: True,
+        "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
+        "utils.say": lambda text: None,
+    }
+    imagenet = "imagenet" in command
+    classes, side = (1000, 224) if imagenet else (10, 32)
+    spec = image_data.Spec([*map(str, range(classes))], (3, side, side), [0] * 3, [1] * 3)
+    data = image_data.Data(spec, dict.fromkeys(("train", "val", "test"), Noise(10_000, spec)), "")
+    with contextlib.ExitStack() as stack:
+        for name, stand_in in stand_ins.items():
+            stack.enter_context(mock.patch(name, stand_in))
+        if "search" in command:
+            flags = SearchFlags.resolve(SearchFlags.parse(None, command.split()[1:]))
+            flags.precision = precision
+            run = fitness.SupernetFitness(flags, data, GPU)
+            run.train_epoch(np.zeros((1, *run.space.gene_shape)), 0)
+            with torch.no_grad(), run.learner.autocast():
+                alpha = torch.empty(run.space.gene_shape, device=GPU)
+                # Calibration takes its images 16 at a time, so more of them need no more memory.
+                scorer = run.backend.scorer(alpha, run.calibration[:16])
+                images, _ = next(data.splits["val"].batches([range(run.batch_size)]))
+                (traced(scorer) if run.backend.fuses else scorer)(images)
+        else:
+            kind = ImageNetFlags if imagenet else trainer.TrainFlags
+            flags = kind.resolve({"arch": str(genotypes.EvNAS_A), "precision": precision})
+            run = trainer.Trainer(flags, data, GPU)
+            run.train_epoch(1)
+            traced(run.learner.rehearsal)()
+    held = 2 * sum(p.numel() * 4 for p in run.net.parameters()) + CIFAR * (not imagenet)
+    total = held + sum(one.peak for one in traces)
+    return total / 1e9, sum((one.faults for one in traces), Counter())
+
+
+if __name__ == "__main__":
+    for command in COMMANDS:
+        recent, old = trace(command)[0], trace(command, "float16", (7, 5))[0]
+        print(f"{command}: {recent:.1f} GB; in float16 and without Triton, {old:.1f} GB")
