@@ -31,12 +31,21 @@ def install(*what):
 
 @pytest.fixture
 def repository():
-    for name in "tools", "backends", "formats":
+    for name in "tools", *(path.parent.name for path in ROOT.glob("*/__init__.py")):
         shutil.copytree(ROOT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))
     for pattern in "*.py", "*.toml", "README.md", "LICENSE":
         for path in ROOT.glob(pattern):
             shutil.copy(path, "source")
     return Path("source").resolve()
+
+
+RELEASED_RUNS = """
+from evnas import train_final, train_search
+train_search.search("98ccb68/images", resume="98ccb68/stopped/own")
+for at in "d37fe01", "98ccb68":
+    train_search.search(f"{at}/images", resume=f"{at}/stopped/evnas")
+    train_final.train(dataset=f"{at}/images", resume=f"{at}/stopped/final")
+"""
 
 
 def test_a_wheel_and_checkpoints_both_ways(repository):
@@ -45,6 +54,10 @@ def test_a_wheel_and_checkpoints_both_ways(repository):
     commands = {path.name.removeprefix("evnas-") for path in (site / "bin").iterdir()}
     assert commands == {"search", "train", "train-imagenet", "evaluate", "experiment"}
     assert (site / "evnas/backends/kernels.c").exists()
+    assert run(sys.executable, ROOT / "tests/released.py", "check", "evnas", path=site) == ""
+    for commit in "d37fe01", "98ccb68":
+        shutil.unpack_archive(ROOT / f"tests/data/runs_{commit}.tar.xz", commit)
+    assert run(sys.executable, "-c", RELEASED_RUNS, path=site).count("resuming") == 5
     run(site / "bin/evnas-train", *words(TRAIN), "--save", "installed", path=site)
     ours = train(**TRAIN, save="checkout")
     assert evaluate.evaluate(weights="installed")["top1"] == ours["top1"]

@@ -1,5 +1,6 @@
-"""Run folders that commit d37fe01 wrote, unpacked in another place than they were written in."""
+"""What the releases offered: their names and flags, and run folders that they wrote elsewhere."""
 
+import json
 import shutil
 import tarfile
 from pathlib import Path
@@ -11,6 +12,8 @@ import checkpoints
 import evaluate
 import experiment
 import image_data
+import released
+import toy_runs
 import train_final
 import train_imagenet
 import train_search
@@ -19,13 +22,61 @@ from flags import DataFlags
 from support import ROOT, TRAIN, populations, refusal, snapshot, weights
 
 SEARCHES = {"evnas": "images", "nevonas": "arrays.npz", "fast": "images"}
+STATES = ["stopped", "finished"]
 TRAININGS = {"final": "images", "arrays": "arrays.npz", "imagenet": "images"}
 
 
-@pytest.fixture(autouse=True)
-def _unpacked(_in_a_scratch_folder):
-    with tarfile.open(ROOT / "tests/data/runs_format_1.tar.xz") as archive:
+@pytest.fixture(params=["d37fe01", "98ccb68"])
+def release(request):
+    with tarfile.open(ROOT / f"tests/data/runs_{request.param}.tar.xz") as archive:
         archive.extractall(filter="data")
+    return request.param
+
+
+def only(commit):
+    return pytest.mark.parametrize("release", [commit], indirect=True)
+
+
+def test_every_released_name_argument_and_flag_is_still_offered():
+    assert not list(released.broken())
+
+
+@pytest.mark.parametrize(
+    ("now", "holds"),
+    [
+        ("a b= *c= d=", True),
+        ("a= b= c=", True),
+        ("a b *c=", False),
+        ("b= a *c=", False),
+        ("a b=", False),
+        ("a *b= *c=", False),
+        ("a b= *c= *d", False),
+    ],
+)
+def test_which_changes_of_arguments_break_a_caller(now, holds):
+    assert released.takes(now.split(), ["a", "b=", "*c="]) == holds
+
+
+def nearly(recorded):
+    """Another processor rounds otherwise."""
+    if isinstance(recorded, dict):
+        return {key: nearly(x) for key, x in recorded.items()}
+    if isinstance(recorded, list):
+        return list(map(nearly, recorded))
+    return pytest.approx(recorded, rel=2e-3) if isinstance(recorded, float) else recorded
+
+
+@pytest.mark.parametrize("name", toy_runs.RUNS)
+def test_a_seeded_toy_run_has_its_recorded_history(name):
+    assert toy_runs.outcome(name, "run") == nearly(json.loads(toy_runs.RECORD.read_text())[name])
+
+
+@only("98ccb68")
+@pytest.mark.parametrize("state", ["stopped", "finished"])
+def test_a_search_among_or_after_its_finalists(state, release):
+    wanted = utils.read_json(Path("finished/own/result.json"))
+    found = train_search.search("images", resume=f"{state}/own")
+    assert found == nearly(wanted) | {"folder": f"{state}/own"}
 
 
 def history(folder):
@@ -33,7 +84,7 @@ def history(folder):
 
 
 @pytest.mark.parametrize("name", SEARCHES)
-def test_searches(name):
+def test_searches(name, release):
     result, first = (
         utils.read_json(Path("finished", name, "result.json")),
         history(f"stopped/{name}"),
@@ -42,7 +93,7 @@ def test_searches(name):
     assert again == result | {"folder": f"finished/{name}"}
     train_search.search(SEARCHES[name], resume=f"stopped/{name}")
     assert history(f"stopped/{name}")[:1] == first and len(history(f"stopped/{name}")) == 2
-    if name != "nevonas":  # whose survivors' novelty is not what it was
+    if (name, release) != ("nevonas", "d37fe01"):  # whose survivors' novelty is not what it was
         ours, theirs = (populations(f"{state}/{name}")[1] for state in ("stopped", "finished"))
         assert [m["genotype"] for m in ours] == [m["genotype"] for m in theirs]
     if name != "fast":
@@ -52,7 +103,7 @@ def test_searches(name):
 
 
 @pytest.mark.parametrize("name", TRAININGS)
-def test_trainings(name):
+def test_trainings(name, release):
     script, dataset = train_imagenet if name == "imagenet" else train_final, TRAININGS[name]
     top1 = utils.read_json(Path("finished", name, "result.json"))["top1"]
     assert evaluate.evaluate(weights=f"finished/{name}", dataset=dataset, workers=0)["top1"] == top1
@@ -61,16 +112,14 @@ def test_trainings(name):
     ours, theirs = history(f"stopped/{name}"), history(f"finished/{name}")
     close = 0.15 if name == "imagenet" else 0.01  # BN on its 1x1 maps magnifies rounding
     assert [line["loss"] for line in ours] == pytest.approx([x["loss"] for x in theirs], rel=close)
-    assert checkpoints.load(f"stopped/{name}").predict(["images/a/0.png"]) in (
-        ["a"],
-        ["b"],
-        ["0"],
-        ["1"],
-    )
+    files = sorted(Path("images").glob("*/*.png"))
+    ours, theirs = (checkpoints.load(f"{x}/{name}").probabilities(files) for x in STATES)
+    assert theirs.std(0).min() > 0  # the images matter
+    torch.testing.assert_close(ours, theirs, atol=close, rtol=0)
 
 
 @pytest.mark.parametrize("state", ["stopped", "finished"])
-def test_an_experiment(state):
+def test_an_experiment(state, release):
     wanted, first = Path("finished/experiment/results.json"), f"{state}/experiment/1-decode_k-1"
     wanted, before = utils.read_json(wanted)["rows"], snapshot(first)
     experiment.main(["--resume", f"{state}/experiment"])
@@ -82,7 +131,8 @@ def test_an_experiment(state):
         assert run["params (M)"] == wanted[label][0]["params (M)"]
 
 
-def test_what_follows_from_a_released_run_keeps_its_split():
+@only("d37fe01")
+def test_what_follows_from_a_released_run_keeps_its_split(release):
     def held_out(**settings):
         flags = DataFlags(dataset="images", **settings)
         return set(image_data.open_splits(flags, torch.device("cpu")).splits["test"].indices)
@@ -96,7 +146,8 @@ def test_what_follows_from_a_released_run_keeps_its_split():
         assert utils.read_json(Path(name, "config.json"))["legacy"] == "split"
 
 
-def test_a_released_network_is_not_tested_on_a_redrawn_split():
+@only("d37fe01")
+def test_a_released_network_is_not_tested_on_a_redrawn_split(release):
     state = torch.load("finished/final/checkpoint.pt")
     state["data"]["dataset"] = str(Path("images").resolve())  # as if it had been trained here
     torch.save(state, "finished/final/checkpoint.pt")

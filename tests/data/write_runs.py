@@ -1,5 +1,5 @@
-"""Writes the run folders of runs_format_1.tar.xz. Run it in an empty folder, with a checkout of
-commit d37fe01 on PYTHONPATH, and pack that folder.
+"""Writes the run folders of runs_COMMIT.tar.xz. Run it in an empty folder, with a checkout of that
+commit on PYTHONPATH, and pack that folder.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 import experiment
+import search_flags
 import utils
 from train_final import train
 from train_imagenet import train as train_imagenet
@@ -28,6 +29,8 @@ RUNS = {
         {"layers": 3, "epochs": 2, "image_size": 32, "workers": 0, "auxiliary": False},
     ),
 }
+FINALISTS = {"preset": "own", "pop_size": 8, "finalists": 4, "finalist_steps": 8}
+FINALISTS |= {"final_channels": 2, "final_num_cells": 1}
 
 
 @contextlib.contextmanager
@@ -61,6 +64,10 @@ with mock.patch("visualize.available", lambda: False):
         run(**toy | settings, save=f"finished/{name}")
         with stopped_after(1):
             run(**toy | settings, save=f"stopped/{name}")
+    if hasattr(search_flags.SearchFlags, "finalists"):
+        search(**toy | SEARCH | FINALISTS, save="finished/own")
+        with stopped_after(5):  # two generations and three finalists
+            search(**toy | SEARCH | FINALISTS, save="stopped/own")
     words = ["sweep_k", "--seeds", "0", "--preset", "fast"]
     words += [word for name, x in (toy | SEARCH).items() for word in (f"--{name}", str(x))]
     words += ["--train", "--init_channels 2 --num_cells 1 --epochs 1"]
