@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import genotypes
-import utils
 from genotypes import Cell
-from utils import UserError
+from runtime import UserError, storage
 
 _NAMED: dict[str, Cell] = {"ResNet": genotypes.ResNet}
 _LARGEST_FILE = 32 * 2**20  # bytes
@@ -62,16 +61,6 @@ def _located(text: str) -> tuple[str, str | None]:
     return path, None
 
 
-def _has_legacy_split(arch: Any) -> bool:
-    """Whether `arch` is a run whose data was split as in evnas 0.1, as its cell's must then be."""
-    path = _located(str(arch).strip())[0]
-    folder = os.path.dirname(path) if os.path.basename(path) == "result.json" else path
-    if not os.path.isfile(config := os.path.join(folder, "config.json")):
-        return False
-    settings = utils.read_json(Path(config))
-    return isinstance(settings, dict) and "script" in settings and settings.get("legacy") != "none"
-
-
 def _from_file(path: Path, choice: str | None) -> Cell:
     if path.is_dir():
         found = [p for name in ("result.json", "genotype.pickle") if (p := path / name).is_file()]
@@ -86,8 +75,8 @@ def _from_file(path: Path, choice: str | None) -> Cell:
             raise UserError(f"{path} is too large for a cell's file: the limit is 32 MB")
         if start.startswith(b"\x80"):  # how a pickle begins, and no text does
             allowed = {"genotypes.Genotype": genotypes.Genotype, "builtins.range": range}
-            return _choose([str(utils.unpickle(file, path, allowed))], number, path)
-    text = utils.read_text(path)
+            return _choose([str(storage.unpickle(file, path, allowed))], number, path)
+    text = storage.read_text(path)
     if choice and number is None:
         if choice not in (cells := _assigned(text)):
             raise UserError(f"{path} has no cell {choice}; it has {', '.join(cells) or 'no names'}")
@@ -103,11 +92,8 @@ def _from_file(path: Path, choice: str | None) -> Cell:
 
 def _assigned(text: str) -> dict[str, str]:
     """The cells of a genotypes.py, by name."""
-    cells = {
-        name[1]: cell
-        for before, cell in _find(text)
-        if (name := re.search(r"\b([^\W\d]\w*)\s*=[\s'\"]*$", before))
-    }
+    names = ((re.search(r"\b([^\W\d]\w*)\s*=[\s'\"]*$", before), x) for before, x in _find(text))
+    cells = {name[1]: cell for name, cell in names if name}
     aliases = re.findall(r"(?m)^(\w+) *= *(\w+) *(?:#.*)?$", text)
     return cells | {alias: cells[name] for alias, name in aliases if name in cells}
 
@@ -147,9 +133,7 @@ def _find(text: str) -> list[tuple[str, str]]:
 
 def _choose(cells: list[str], number: int | None, where: object, names: Sequence[str] = ()) -> Cell:
     if not cells:
-        raise UserError(
-            f"{where} holds no cell: expected Genotype(normal=...) or |operation~0|+..."
-        )
+        raise UserError(f"{where} holds no cell: expected Genotype(...) or |operation~0|+...")
     if number is None and len(set(cells)) == 1:
         number = 1
     if number is None or not 1 <= number <= len(cells):

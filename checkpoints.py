@@ -23,12 +23,11 @@ import image_data
 import image_files
 import model
 import named_sets
-import utils
 from formats import arrays
 from image_data import Spec
 from image_stream import ZOOM
+from runtime import UserError, say, storage
 from spaces import DARTS, space_of
-from utils import UserError
 
 
 @dataclass
@@ -43,9 +42,7 @@ class Blueprint:
     def build(self, classes: int, channels: int, auxiliary: bool = False) -> Any:
         cell: Any = cell_files.parse(self.genotype, "the network's cell")
         if self.imagenet and space_of(cell) is not DARTS:
-            raise UserError(
-                "the ImageNet network takes DARTS cells; train this one with train_final"
-            )
+            raise UserError("the ImageNet network takes DARTS cells; use train_final for this one")
         network = model.NetworkImageNet if self.imagenet else space_of(cell).network
         return network(self.init_channels, classes, self.depth, auxiliary, cell, channels)
 
@@ -65,15 +62,14 @@ class Classifier:
         rows = [torch.empty(0, len(self.spec.classes))]
         for n, image in enumerate([images] if isinstance(images, str | Path) else images):
             if isinstance(image, str | Path):
-                x = image_files.read_image(str(image), share=self.spec._share)
+                x = image_files.read_image(str(image), share=self.spec.share)
             elif isinstance(image, Image.Image):
                 x = image_files.as_image(image, f"image {n}")
             else:
                 values = image_files.as_image(image, f"image {n}").numpy()
                 x = torch.from_numpy(arrays.on_scale(values, self.spec.scale))
-            x = image_data.normalise(
-                self.spec.prepare(x)[None].to(device), self.spec.moments(device)
-            )
+            x = self.spec.prepare(x)[None].to(device)
+            x = image_data.normalise(x, self.spec.moments(device))
             rows.append(self.net(x)[0].softmax(1).cpu())
         return torch.cat(rows)
 
@@ -91,8 +87,9 @@ class Classifier:
             raise UserError("export needs two more packages: pip install onnx onnxscript") from None
         net = self.blueprint.build(len(self.spec.classes), self.spec.shape[0])  # on the CPU
         net.load_state_dict(self.net.state_dict())
+        net.register_forward_hook(lambda net, images, heads: heads[0])
         program: Any = torch.onnx.export(
-            _Logits(net).eval().requires_grad_(False),
+            net.eval().requires_grad_(False),
             (torch.zeros(2, *self.spec.shape),),
             input_names=["images"],
             output_names=["logits"],
@@ -102,16 +99,7 @@ class Classifier:
         program.model.metadata_props["evnas"] = json.dumps(asdict(self.spec))
         content = io.BytesIO()
         onnx.save(program.model_proto, content)
-        utils.write_atomically(Path(path), content.getvalue())
-
-
-class _Logits(nn.Module):
-    def __init__(self, net: nn.Module) -> None:
-        super().__init__()
-        self.net = net
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.net(images)[0]
+        storage.write_atomically(Path(path), content.getvalue())
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -119,20 +107,16 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     path = path / "checkpoint.pt" if path.is_dir() else path
     if not path.is_file():
         raise UserError(f"the weights {path} do not exist")
-    content = utils.load_tensors(path)
+    content = storage.load_tensors(path)
     if isinstance(content, dict) and "algorithm" in content:
-        raise UserError(
-            f"{path.parent} holds a search, not a trained network; pass that folder to --arch"
-        )
+        raise UserError(f"{path.parent} holds a search, not a network; pass that folder to --arch")
     weights = content.get("state_dict", content) if isinstance(content, dict) else None
     if not isinstance(weights, dict) or not all(isinstance(x, Tensor) for x in weights.values()):
         raise UserError(f"{path} holds no trained network")
-    utils.check_format(content, path)
-    weights = {
-        str(key).removeprefix("module."): x
-        for key, x in weights.items()
-        if not str(key).endswith(("total_ops", "total_params"))  # which thop's counter adds
-    }
+    storage.check_format(content, path)
+    counters = "total_ops", "total_params"  # which thop adds
+    kept = (key for key in weights if not str(key).endswith(counters))
+    weights = {str(key).removeprefix("module."): weights[key] for key in kept}
     if any(re.search(r"_ops\.\d+\._ops", key) for key in weights):
         raise UserError(
             f"{path} holds a search's supernet, not a trained cell; "
@@ -151,9 +135,8 @@ def _infer(weights: dict[str, Tensor], cell: genotypes.Cell, path: Path) -> tupl
     (width, channels), classes = weights[stem].shape[:2], len(weights["classifier.weight"])
     cells = [found for key in weights if (found := re.match(r"cells\.(\d{1,3})\.(\w+)", key))]
     if space_of(cell) is DARTS:
-        width = (
-            len(weights.get("stem0.3.weight", weights[stem])) if imagenet else max(1, width // 3)
-        )
+        imagenet_width = len(weights.get("stem0.3.weight", weights[stem]))
+        width = imagenet_width if imagenet else max(1, width // 3)
         depth = 1 + max((int(found[1]) for found in cells), default=0)
     else:
         depth = min((int(found[1]) for found in cells if found[2] == "conv_a"), default=1)
@@ -161,9 +144,7 @@ def _infer(weights: dict[str, Tensor], cell: genotypes.Cell, path: Path) -> tupl
     names = named_sets.CIFAR10_CLASSES if (name, classes) == ("cifar10", 10) else range(classes)
     mean, std = named_sets.NORMALISATION["darts", name]
     if channels != 3:
-        raise UserError(
-            f"{path} is for {channels} channels, and does not say how to normalise them"
-        )
+        raise UserError(f"{path} is for {channels} channels, and does not give their normalisation")
     shape, zoom = ((3, 224, 224), ZOOM) if imagenet else ((3, 32, 32), 1.0)
     return Blueprint(str(cell), width, depth, imagenet), Spec(
         [*map(str, names)], shape, mean, std, zoom, scale="bytes"
@@ -197,9 +178,7 @@ def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifi
     if "network" in content and "spec" in content:
         blueprint, spec = Blueprint(**content["network"]), Spec(**content["spec"])
         if cell is not None and str(cell) != blueprint.genotype:
-            raise UserError(
-                f"{path} was trained with another cell than --arch: {blueprint.genotype}"
-            )
+            raise UserError(f"{path} has another cell than --arch: {blueprint.genotype}")
     elif cell is None:
         raise UserError(f"{path} does not record its cell: name it with --arch")
     else:
@@ -225,4 +204,4 @@ def transfer(trained: Classifier, net: nn.Module, classes: list[str]) -> None:
     state = trained.net.state_dict()
     kept = {key: x for key, x in state.items() if same or not key.startswith("classifier.")}
     net.load_state_dict(net.state_dict() | kept)
-    utils.say(f"fine-tuning, with {'the trained' if same else 'a new'} classifier")
+    say(f"fine-tuning, with {'the trained' if same else 'a new'} classifier")

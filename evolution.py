@@ -74,12 +74,8 @@ def binary_tournaments(
     shuffles = [rng.permutation(len(scores)) for _ in range(-(-2 * count // len(scores)))]
     a, b = np.concatenate(shuffles)[: 2 * count].reshape(count, 2).T
     coin = np.where(rng.random(count) < 0.5, a, b)
-    verdicts = [
-        _dominates(scores[a], scores[b]),
-        _dominates(scores[b], scores[a]),
-        crowding[a] > crowding[b],
-        crowding[b] > crowding[a],
-    ]
+    verdicts = [_dominates(scores[a], scores[b]), _dominates(scores[b], scores[a])]
+    verdicts += [crowding[a] > crowding[b], crowding[b] > crowding[a]]
     return np.select(verdicts, [a, b, a, b], coin)
 
 

@@ -7,35 +7,40 @@ import math
 import os
 import typing
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
-import torch
 
-import parallel
-import utils
-from utils import UserError
+from runtime import UserError, run_folder
 
 _OWN_FOLDER_FIRST = ("mnist", "fashionmnist", "svhn")  # a folder of such a name is the user's
 NAMED_SETS = ("cifar10", "cifar100", "imagenet16-120", "shapes", *_OWN_FOLDER_FIRST)
+_PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 IN_MEMORY = "<Dataset object>"
-
-
-_KINDS: dict[Any, tuple[Any, str]] = {
-    int: (int, "a whole number"),
-    float: (int | float, "a number"),
-    bool: (int, "true or false"),
-    str: (str, "text"),
-}
+Settings = dict[str, Any]  # some of them, by name
+_KINDS: dict[Any, tuple[Any, str]] = {int: (int, "a whole number"), bool: (int, "true or false")}
+_KINDS |= {float: (int | float, "a number"), str: (str, "text")}
 # Limits far above real use, so that a slip of the finger is refused at once.
-_WIDTH, _LAYERS, _NUM_CELLS = (
-    {"low": 2, "high": 4096},
-    {"low": 3, "high": 200},
-    {"low": 1, "high": 100},
-)
+WIDTH, LAYERS = {"low": 2, "high": 4096}, {"low": 3, "high": 200}
+NUM_CELLS = {"low": 1, "high": 100}
+# The order of --help. Each script shows those of these flags that it has, and then any others.
+_GROUPS = {
+    "the run": "algo space preset arch weights dataset predict seed gpu save resume",
+    "the search": """generations pop_size fitness objectives race table primitives nodes start_from
+        max_params max_madds final_channels final_layers final_num_cells""",
+    "the network": "init_channels layers num_cells in_channels auxiliary",
+    "the images": """data max_images image_size train_portion no_flip no_crop cutout cutout_length
+        balance_classes""",
+    "training": """epochs batch_size learning_rate learning_rate_min lr_scheduler warmup_epochs keep
+        momentum nesterov weight_decay grad_clip label_smooth auxiliary_weight drop_path_prob""",
+    "finalists, which are trained after the search": "finalists finalist_steps finalist_madds",
+    "the papers' details": "tsize mutate_rate no_crossover knn decode decode_k stale_survivors bn",
+    "output": "json onnx latency picture",
+    "speed and memory": "device accumulate eval_batch_size no_amp precision backend workers draft",
+    "runs of evnas 0.1": "legacy",
+}
 
 
 def flag(default: Any, help: str, **rules: Any) -> Any:
@@ -44,10 +49,10 @@ def flag(default: Any, help: str, **rules: Any) -> Any:
     choices, low, high, above   the values it may have
     alias, many, path           a second name; it takes several words; a leading ~ is the home
     free                        a resumed run may change it
-    absent                      its value in a run from before it existed
+
+    Settings that follow KW_ONLY are newer than evnas 0.1, and an older run's files may lack them.
     """
-    metadata = {"help": help, **rules}
-    return dataclasses.field(default=default, metadata=metadata, kw_only="absent" in rules)
+    return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
 def _kind(field: dataclasses.Field[Any]) -> Any:
@@ -67,32 +72,10 @@ def _plain(field: dataclasses.Field[Any], value: Any) -> Any:
     return value
 
 
-def _is_function(value: Any) -> bool:
-    """A user's function, or what a run's files hold in its place: its name, and ()."""
-    return callable(value) or (isinstance(value, str) and value.endswith("()"))
-
-
-def _broken_rule(field: dataclasses.Field[Any], value: Any) -> str | None:
-    rules, (kind, kind_name) = field.metadata, _KINDS.get(_kind(field), (object, ""))
-    if not isinstance(value, kind):
-        return kind_name
-    if isinstance(value, float) and not math.isfinite(value):
-        return "a finite number"
-    if "choices" in rules and value not in rules["choices"] and not _is_function(value):
-        return f"in {rules['choices']}"
-    if "low" in rules and value < rules["low"]:
-        return f"at least {rules['low']}"
-    if "high" in rules and value > rules["high"]:
-        return f"at most {rules['high']}"
-    if "above" in rules and value <= rules["above"]:
-        return f"above {rules['above']}"
-    return None
-
-
 class Parser(argparse.ArgumentParser):
-    def __init__(self, description: str | None) -> None:
-        layout = argparse.RawDescriptionHelpFormatter
-        super().__init__(description=description, formatter_class=layout, allow_abbrev=False)
+    def __init__(self, description: str | None, usage: str | None = None) -> None:
+        super().__init__(None, usage, description, allow_abbrev=False)
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
@@ -107,8 +90,27 @@ class Flags:
         for field in dataclasses.fields(self):
             value = _plain(field, getattr(self, field.name))
             setattr(self, field.name, value)
-            if value is not None and (rule := _broken_rule(field, value)):
+            if rule := self.broken_rule(field, value):
                 raise UserError(f"--{field.name} must be {rule}, not {value!r}")
+
+    @staticmethod
+    def broken_rule(field: dataclasses.Field[Any], value: Any) -> str | None:
+        rules, (kind, kind_name) = field.metadata, _KINDS.get(_kind(field), (object, ""))
+        # A run's files hold a user's function as its name, and ().
+        is_function = callable(value) or (isinstance(value, str) and value.endswith("()"))
+        if (value := _plain(field, value)) is None:
+            return None
+        if not isinstance(value, kind):
+            return kind_name
+        if isinstance(value, float) and not math.isfinite(value):
+            return "a finite number"
+        if "choices" in rules and value not in rules["choices"] and not is_function:
+            return f"in {rules['choices']}"
+        if "low" in rules and value < rules["low"]:
+            return f"at least {rules['low']}"
+        if "high" in rules and value > rules["high"]:
+            return f"at most {rules['high']}"
+        return f"above {rules['above']}" if "above" in rules and value <= rules["above"] else None
 
     @classmethod
     def free(cls) -> set[str]:
@@ -116,34 +118,35 @@ class Flags:
         return {field.name for field in dataclasses.fields(cls) if "free" in field.metadata}
 
     @classmethod
-    def _defaults(cls, field: dataclasses.Field[Any]) -> list[str]:
-        """A setting's default and its overrides, for --help."""
-        unset = field.default is None or field.default is False
-        return ([] if unset else [str(field.default)]) + [
-            f"{values[field.name]} for {' '.join(map(str, conditions.values()))}"
-            for conditions, values in cls.OVERRIDES
-            if field.name in values
-        ]
+    def parser(cls, description: str | None) -> Parser:
+        parser = Parser(description, "%(prog)s [flags]")
+        parser.argument_default = argparse.SUPPRESS
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        for title, names in _GROUPS.items():
+            group = parser.add_argument_group(title)
+            for name in filter(fields.__contains__, names.split()):
+                cls._add_flag(group, fields.pop(name))
+        for field in fields.values():
+            cls._add_flag(parser, field)
+        return parser
 
     @classmethod
-    def parser(cls, description: str | None) -> Parser:
-        parser = Parser(description)
-        parser.argument_default = argparse.SUPPRESS
-        for field in dataclasses.fields(cls):
-            rules, kind, defaults = field.metadata, _kind(field), cls._defaults(field)
-            names = [f"--{name}" for name in (field.name, rules.get("alias")) if name]
-            help = rules["help"]
-            if defaults:
-                help += f" (default: {'; '.join(defaults)})"
-            if kind is bool:
-                parser.add_argument(*names, help=help, action="store_true")
-                if defaults:  # it can be on without being asked for
-                    parser.add_argument(f"--no_{field.name}", dest=field.name, action="store_false")
-            else:
-                options: dict[str, Any] = {"type": kind if kind in (int, float) else str}
-                options["nargs"] = "+" if "many" in rules else None
-                parser.add_argument(*names, help=help, choices=rules.get("choices"), **options)
-        return parser
+    def _add_flag(cls, group: Any, field: dataclasses.Field[Any]) -> None:
+        name, rules, kind = field.name, field.metadata, _kind(field)
+        names = [f"--{word}" for word in (name, rules.get("alias")) if word]
+        defaults = [] if field.default is None or field.default is False else [str(field.default)]
+        for conditions, values in (one for one in cls.OVERRIDES if name in one[1]):
+            defaults.append(f"{values[name]} for {' '.join(map(str, conditions.values()))}")
+        help = rules["help"] + f" (default: {'; '.join(defaults)})" * bool(defaults)
+        if kind is not bool:
+            options = {"type": kind if kind in (int, float) else str}
+            options["choices"] = rules.get("choices")
+            options["metavar"] = {int: "N", float: "X"}.get(kind)
+            group.add_argument(*names, help=help, nargs="+" if "many" in rules else None, **options)
+            return
+        group.add_argument(*names, help=help, action="store_true")
+        if defaults:  # it can be on without being asked for
+            group.add_argument(f"--no_{name}", dest=name, help="turn it off", action="store_false")
 
     @classmethod
     def parse(cls, description: str | None, argv: Sequence[str] | None) -> dict[str, Any]:
@@ -173,17 +176,13 @@ class DataFlags(Flags):
     data: str = flag("data", "where named data sets are kept", free=True)
     max_images: int | None = flag(None, "use a class-balanced subset of each split", low=2)
     image_size: int | None = flag(None, "resize the images' shorter side to this", low=8, high=4096)
-    legacy: str = flag(
-        "none",
-        "draw the splits, or also read the files, as evnas 0.1 did; its runs imply this",
-        choices=("none", "split", "all"),
-        absent="all",
-    )
     eval_batch_size: int | None = flag(
         None, "images a batch outside training (default: to suit the device)", low=1, free=True
     )
     gpu: int | None = flag(None, "the GPU to use", low=0, free=True)
     device: str | None = flag(None, "cpu, cuda, cuda:N or mps (default: the best here)", free=True)
+    _: KW_ONLY
+    legacy: str = flag("none", "split, or also read, as 0.1 did", choices=("none", "split", "all"))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -200,42 +199,25 @@ class RunFlags(DataFlags):
     """What all scripts that train have in common. Each gives its own recipe as the defaults."""
 
     no_flip: bool = flag(False, "never mirror images, as digits and text require")
-    no_crop: bool = flag(False, "never shift images: their rows have a meaning", absent=False)
     cutout: bool = flag(False, "blank a random square of each training image")
     cutout_length: int | None = flag(None, "its side (default: half the image's)", low=0)
     batch_size: int = flag(64, "images a training step, over all processes", low=2)
-    accumulate: int = flag(
-        1, "compute each step in this many parts, to save memory", low=1, free=True
-    )
-    learning_rate: float = flag(0.025, "the initial rate", above=0)
+    accumulate: int = flag(1, "save memory: compute a step in this many parts", low=1, free=True)
+    learning_rate: float = flag(0.025, "the initial learning rate", above=0)
     momentum: float = flag(0.9, "SGD's momentum", low=0, high=1)
     nesterov: bool = flag(False, "Nesterov momentum")
     weight_decay: float = flag(3e-4, "on every parameter", low=0)
     grad_clip: float = flag(5.0, "the gradient's largest norm; 0 for no limit", low=0)
     no_amp: bool = flag(False, "no mixed precision: --precision float32", free=True)
-    precision: str = flag(
-        "auto",
-        "auto is mixed precision on CUDA and float32 elsewhere; many CPUs are slow in the others",
-        choices=("auto", "float32", "bfloat16", "float16"),
-        free=True,
-    )
-    backend: str = flag(
-        "auto",
-        "plain runs the modules as they are written",
-        choices=("auto", "plain"),
-        free=True,
-        absent="auto",
-    )
+    precision: str = flag("auto", "auto is mixed on CUDA only", choices=_PRECISIONS, free=True)
     seed: int = flag(0, "seeds the weights, batches and breeding", low=0)
-    save: str | None = flag(
-        None, "the run's folder (default: a new one under runs/)", free=True, path=True
-    )
+    save: str | None = flag(None, "the run's folder (default: new, in runs/)", free=True, path=True)
     resume: str | None = flag(
-        None,
-        "continue the run in this folder; with the same --save, start it if need be",
-        free=True,
-        path=True,
+        None, "continue this folder's run or, with the same --save, start it", free=True, path=True
     )
+    _: KW_ONLY
+    no_crop: bool = flag(False, "never shift images, for when their rows have a meaning")
+    backend: str = flag("auto", "plain takes no fast path", choices=("auto", "plain"), free=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -250,72 +232,6 @@ class RunFlags(DataFlags):
         return vars(self) | {"dataset": dataset}
 
     @classmethod
-    def _continues(cls, given: dict[str, Any]) -> bool:
-        """With one folder as --save and --resume, a job that is started again finds its run."""
-        if not given.get("resume"):
-            return False
-        folder = _folder(given["resume"])
-        may_start = given.get("save") and _folder(given["save"]).resolve() == folder.resolve()
-        return not may_start or (folder / "config.json").exists()
-
-    @classmethod
-    def resumed(cls, script: str, given: dict[str, Any]) -> Self:
+    def resumed(cls, script: str, given: Settings) -> Self:
         """The settings of the run in given['resume']. The other given ones must agree with them."""
-        folder = _folder(given["resume"])
-        if given.get("save") and _folder(given["save"]).resolve() != folder.resolve():
-            raise UserError(f"--save contradicts --resume: the run continues in {folder}")
-        before = cls._recorded(script, folder)
-        # A run goes on with the kind of device it had. Under torchrun each process picks its own.
-        if parallel.world_size() > 1:
-            before["device"] = (before["device"] or "").partition(":")[0] or None
-        before |= {"gpu": None, "device": None if "gpu" in given else before["device"]}
-        if "precision" in given:
-            before["no_amp"] = False
-        settings = cls.resolve(before | given)
-        for name, now in settings.stored().items():
-            was = before[name]
-            if name in ("epochs", "generations") and now < was:
-                raise UserError(f"--{name} {now} contradicts {folder}, which has {was} already")
-            if name in given.keys() & cls._fixed() and was != now:
-                raise UserError(f"--{name} {now} contradicts {folder}, which has {was}")
-        return settings
-
-    @classmethod
-    def _recorded(cls, script: str, folder: Path) -> dict[str, Any]:
-        config = utils.read_json(path) if (path := folder / "config.json").is_file() else None
-        if not isinstance(config, dict) or "script" not in config:
-            raise UserError(f"--resume {folder} holds no run: it has no config.json of evnas")
-        utils.check_format(config, path)
-        if config["script"] != script:
-            other = utils.command(str(config["script"]), "--resume", folder)
-            raise UserError(f"{folder} holds another script's run; use: {other}")
-        settings = {}
-        for field in dataclasses.fields(cls):
-            name, rules = field.name, field.metadata
-            if name not in config and "absent" not in rules and "free" not in rules:
-                raise UserError(f"{path} has been edited: it lacks {name}")
-            settings[name] = value = config.get(name, rules.get("absent", field.default))
-            if value is None and _kind(field) is field.type and field.type in (int, float, str):
-                raise UserError(f"{path} has been edited: its {name} is empty")
-            if field.type is Any and not isinstance(value, str | list | None):
-                raise UserError(f"{path} has been edited: {name} must be text, not {value!r}")
-            if value is not None and (rule := _broken_rule(field, _plain(field, value))):
-                raise UserError(f"{path} has been edited: {name} must be {rule}, not {value!r}")
-        return settings
-
-    @classmethod
-    def _fixed(cls) -> set[str]:
-        """The settings that a run keeps to its end."""
-        return {field.name for field in dataclasses.fields(cls)} - cls.free() - utils._AMENDABLE
-
-    def _open(
-        self, folder: utils.RunFolder, device: torch.device, data: str
-    ) -> AbstractContextManager[Any]:
-        """folder.open, for these settings."""
-        stored = self.stored()
-        from_python = stored["dataset"] == IN_MEMORY or stored != vars(self)
-        return folder.open(stored, device, data, self._fixed(), from_python)
-
-
-def _folder(name: str | Path) -> Path:
-    return Path(os.path.expanduser(name))
+        return run_folder.resumed_settings(cls, script, given)

@@ -12,7 +12,7 @@ For another supernet's alpha, pass `primitives`: the names of its columns, in it
 import ast
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,12 +37,12 @@ _Names = Sequence[str] | None
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\xa0\u2009\u202f", "''''   ", "\u200b")
 
 
-def _edges(nodes: int) -> list[tuple[int, int]]:
+def darts_edges(nodes: int) -> list[tuple[int, int]]:
     """Each row's (source state, target state), in a DARTS cell. States 0 and 1 are its inputs."""
     return [(source, target) for target in range(2, 2 + nodes) for source in range(target)]
 
 
-EDGES = _edges(4)
+EDGES = darts_edges(4)
 EDGES_201 = [(source, target) for target in range(1, 4) for source in range(target)]
 
 
@@ -75,41 +75,44 @@ def _as_genes(alpha: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return alpha
 
 
-def _kept(alpha: np.ndarray, names: Sequence[str]) -> list[list[tuple[int, int]]]:
-    """The kept (row, column) of the normal and of the reduction cell, stronger edge first."""
-    rows = np.shape(alpha)[1:2]
-    nodes = next((n for n in range(1, 20) if rows == (len(_edges(n)),)), 4)
-    edges = _edges(nodes)
-    alpha = _as_genes(alpha, (2, len(edges), len(names)))
-    # Edges compete after the softmax, `none` included; raw values would rank them otherwise.
-    # Summing in sorted order lets rows with the same values tie exactly.
-    weights = np.exp(alpha - alpha.max(-1, keepdims=True))
-    weights /= np.sort(weights).sum(-1, keepdims=True)
-    weights[..., [name == "none" for name in names]] = -1
-    kept = []
-    for matrix in weights:
-        strongest = np.argsort(-matrix.max(-1), kind="stable").tolist()
-        by_node = [[row for row in strongest if edges[row][1] == 2 + n] for n in range(nodes)]
-        kept.append([(row, int(matrix[row].argmax())) for rows in by_node for row in rows[:2]])
-    return kept
+def _kept(alpha: np.ndarray, names: Sequence[str]) -> Iterator[tuple[int, int, int]]:
+    """EvNAS's Figure 1: the (cell type, row, column) of each operation that a cell keeps."""
+    nodes = _nodes(alpha)
+    edges = darts_edges(nodes)
+    for kind, genes in enumerate(_as_genes(alpha, (2, len(edges), len(names)))):  # normal, reduce
+        # The softmax of each edge. Summing in sorted order lets equal rows tie exactly.
+        weights = np.exp(genes - genes.max(1, keepdims=True))
+        weights /= np.sort(weights).sum(1, keepdims=True)
+        # An edge's operation is its strongest one, other than `none`.
+        weights[:, [name == "none" for name in names]] = -1
+        operation, strength = weights.argmax(1), weights.max(1)
+        # Each node keeps its two strongest edges.
+        for node in range(2, 2 + nodes):
+            incoming = [row for row, (_, target) in enumerate(edges) if target == node]
+            for row in sorted(incoming, key=lambda row: -strength[row])[:2]:
+                yield kind, row, int(operation[row])
+
+
+def _nodes(alpha: np.ndarray) -> int:
+    """As many as its rows are for. The papers' 14 rows make 4."""
+    return next((n for n in range(1, 20) if np.shape(alpha)[1:2] == (len(darts_edges(n)),)), 4)
 
 
 def derive(alpha: np.ndarray, primitives: _Names = None) -> Genotype:
-    """The cell of a 2 x edges x operations array: each node keeps its two strongest edges."""
-    names = primitives or PRIMITIVES
-    kept = _kept(alpha, names)
-    nodes = len(kept[0]) // 2
-    edges, concat = _edges(nodes), range(2, 2 + nodes)
-    normal, reduce = ([(names[column], edges[row][0]) for row, column in one] for one in kept)
-    return Genotype(normal, list(concat), reduce, list(concat))
+    """The cell that a 2 x edges x operations array stands for."""
+    names, nodes = primitives or PRIMITIVES, _nodes(alpha)
+    edges = darts_edges(nodes)
+    cell = Genotype([], list(range(2, 2 + nodes)), [], list(range(2, 2 + nodes)))
+    for kind, row, column in _kept(alpha, names):
+        (cell.normal, cell.reduce)[kind].append((names[column], edges[row][0]))
+    return cell
 
 
 def decode(alpha: np.ndarray, k: float = 1.0, primitives: _Names = None) -> np.ndarray:
-    """k where the derived cell has an operation, else 0. The supernet still takes the softmax."""
+    """Equation 2: k for each kept operation, and 0 elsewhere. The supernet takes its softmax."""
     decoded = np.zeros(np.shape(alpha))
-    for matrix, kept in zip(decoded, _kept(alpha, primitives or PRIMITIVES), strict=True):
-        for row, column in kept:
-            matrix[row, column] = k
+    for kind, row, column in _kept(alpha, primitives or PRIMITIVES):
+        decoded[kind, row, column] = k
     return decoded
 
 
@@ -134,7 +137,7 @@ def encode(cell: Cell, primitives: _Names = None) -> np.ndarray:
             raise ValueError(f"{op} is not among the searched operations")
     if isinstance(cell, Genotype201):
         return np.eye(len(names))[[names.index(op) for op in cell.ops]]
-    edges = _edges(max(len(cell.normal), len(cell.reduce)) // 2)
+    edges = darts_edges(max(len(cell.normal), len(cell.reduce)) // 2)
     genes = np.zeros((2, len(edges), len(names)))
     for n, (kind, source, target, op) in enumerate(connections(cell)):
         row = edges.index((source, target))
@@ -249,11 +252,8 @@ def _checked(
         raise ValueError(f"{kind} has {len(entries) // 2} nodes; the limit is {_MOST_NODES}")
     # A reduction cell's inputs are larger than its nodes, so they cannot join its output.
     states = range(2 if kind == "reduce" else 0, 2 + len(entries) // 2)
-    if not (
-        isinstance(concat, list | tuple | range)
-        and concat
-        and all(type(state) is int and state in states for state in concat)
-    ):
+    listed = concat if isinstance(concat, list | tuple | range) else []
+    if not listed or not all(type(state) is int and state in states for state in listed):
         raise ValueError(
             f"malformed cell: {kind}_concat, {concat!r}, must list states "
             f"from {states[0]} to {states[-1]}"

@@ -22,8 +22,8 @@ import torch.nn.functional as F
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
-from formats import Found, arrays, folders, legacy, tree
-from utils import UserError
+from formats import SPLITS, Found, arrays, folders, tree
+from runtime import UserError
 
 _FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"]  # not EPS: it is a program
 _UPRIGHT = {  # for each of EXIF's orientations
@@ -50,31 +50,30 @@ class Source:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, n: int) -> Tensor:
-        return self._read(n)
-
-    def _read(self, n: int, share: _Share | None = None) -> Tensor:
+    def read(self, n: int, share: _Share | None = None) -> Tensor:
         item = self.items[int(self.indices[n])]
         if isinstance(item, str):
             return read_image(item, share=share)
         return as_image(item, f"image {self.indices[n]} of {self.name}")
 
+    __getitem__ = read
+
     def subset(self, chosen: np.ndarray) -> "Source":
         return Source(self.name, self.items, self.labels[chosen], self.indices[chosen])
 
-    def _paths(self) -> list[str]:
+    def paths(self) -> list[str]:
         items = [self.items[n] for n in self.indices] if isinstance(self.items, list) else []
         return [item for item in items if isinstance(item, str)]
 
-    def _names(self) -> np.ndarray:
+    def names(self) -> np.ndarray:
         """A number for each image that no other image affects: from its file's name, or itself."""
-        stems = (os.path.splitext(os.path.basename(path))[0] for path in self._paths())
+        stems = (os.path.splitext(os.path.basename(path))[0] for path in self.paths())
         numbers = [_digest(tree.text(stem).encode()) for stem in stems]
-        return np.array(numbers, np.int64) if numbers else self._contents()
+        return np.array(numbers, np.int64) if numbers else self.contents()
 
-    def _contents(self) -> np.ndarray:
+    def contents(self) -> np.ndarray:
         """A number by which each image is known again, wherever it has moved."""
-        if paths := self._paths():
+        if paths := self.paths():
             return np.array([_digest(Path(path).read_bytes()) for path in paths], np.int64)
         return np.array([_digest(self[n].numpy().tobytes()) for n in range(len(self))], np.int64)
 
@@ -106,19 +105,14 @@ def catalog(where: str, splits: dict[str, tuple[Any, Any]], names: Any = None) -
     if len(values) < 2 and "train" in splits:
         raise UserError(f"{where} has only class {values[0]!r}; at least two are needed")
     number = {value: n for n, value in enumerate(values)}
-    sources = {
-        split: Source(
-            f"{where} ({split})",
-            items,
-            np.array([number[v] for v in found[split]]),
-            np.arange(len(items)),
-        )
-        for split, (items, _) in splits.items()
-    }
+    sources = {}
+    for split, (items, _) in splits.items():
+        labels = np.array([number[value] for value in found[split]])
+        sources[split] = Source(f"{where} ({split})", items, labels, np.arange(len(items)))
     return Catalog([str(value if names is None else names[value]) for value in values], sources)
 
 
-def _catalog(where: object, found: Found, to_test: bool = False, names: Any = None) -> Catalog:
+def catalog_of(where: object, found: Found, to_test: bool = False, names: Any = None) -> Catalog:
     """`to_test`: only the images to test on, which without a split for that are all of them."""
     splits = found.splits
     if to_test and splits:
@@ -151,12 +145,12 @@ def image_paths(folder: Path) -> list[str]:
 
 def from_folder(root: Path) -> Catalog:
     """In any of the layouts of formats/folders.py."""
-    return _catalog(root, folders.read(root, math.inf))
+    return catalog_of(root, folders.read(root, math.inf))
 
 
 def from_npz(path: Path, memory: float) -> Catalog:
     """x_train and y_train, with perhaps those of val and test, under these or other usual names."""
-    return _catalog(path, arrays.from_npz(path, memory))
+    return catalog_of(path, arrays.from_npz(path, memory))
 
 
 class _ImagesOf:
@@ -173,19 +167,15 @@ class _ImagesOf:
 def from_dataset(dataset: Any, to_test: bool = False) -> Catalog:
     """A map-style Dataset of (image, label), or a dict of them by split name."""
     datasets = dataset if isinstance(dataset, dict) else {"train": dataset}
-    if (
-        not (to_test or "train" in datasets)
-        or not datasets
-        or datasets.keys() - legacy.SPLITS.keys()
-    ):
+    if not (to_test or "train" in datasets) or not datasets or datasets.keys() - SPLITS.keys():
         raise UserError("a dict of Datasets needs 'train', and may have 'val' and 'test'")
     splits: dict[str, tuple[Any, Any]] = {
-        legacy.SPLITS[name]: (_ImagesOf(d), np.array([np.asarray(d[n][1]) for n in range(len(d))]))
+        SPLITS[name]: (_ImagesOf(d), np.array([np.asarray(d[n][1]) for n in range(len(d))]))
         for name, d in datasets.items()
     }
     images, labels = splits.get("train") or next(iter(splits.values()))
     names = getattr(images.dataset, "classes", None) if labels.dtype.kind == "i" else None
-    return _catalog("the Dataset", Found(splits), to_test, names)
+    return catalog_of("the Dataset", Found(splits), to_test, names)
 
 
 def _open(path: str) -> Image.Image:
@@ -213,7 +203,7 @@ def read_image(path: str, header_only: bool = False, share: _Share | None = None
     return None if pixels is None else _checked(pixels, path)
 
 
-def _losses(paths: list[str]) -> list[str]:
+def losses(paths: list[str]) -> list[str]:
     """What reading these files leaves out, by their headers."""
     counts: collections.Counter[str] = collections.Counter()
     for path in (path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))):

@@ -14,15 +14,16 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 import image_data
 import image_files
+import legacy
 import named_sets
 import parallel
-import utils
 from backends import threads
 from flags import DataFlags
 from formats import summary
-from image_data import Augmentation, Data, Spec
-from image_files import Source
-from utils import UserError
+from image_data import Augmentation, Data, Spec, Split
+from loading import reading, splitting
+from runtime import UserError, machine, run_folder
+from runtime.messages import Progress
 
 ZOOM = 256 / 224
 _Key = tuple[int, int, Augmentation | None]  # an image, a seed, and None in a test
@@ -32,16 +33,16 @@ _JITTER = [0.6, 1.4], [0.6, 1.4], [0.6, 1.4], [-0.2, 0.2]  # brightness, contras
 class _Reader(Dataset[tuple[Tensor, int]]):
     """Its keys carry a seed, so that the augmentation does not depend on the worker."""
 
-    def __init__(self, source: Source, spec: Spec) -> None:
+    def __init__(self, source: image_files.Source, spec: Spec) -> None:
         self.source, self.spec = source, spec
 
     def __getitem__(self, key: _Key) -> tuple[Tensor, int]:
         n, seed, augmentation = key
         if augmentation is None:
-            image = self.spec.prepare(self.source._read(n, self.spec._share))
+            image = self.spec.prepare(self.source.read(n, self.spec.share))
         else:
             with torch.random.fork_rng(devices=[]):
-                image = self._augmented(n, utils.mix_seed(n, seed), augmentation)
+                image = self._augmented(n, run_folder.mix_seed(n, seed), augmentation)
         return image, int(self.source.labels[n])
 
     def _augmented(self, n: int, seed: int, augmentation: Augmentation) -> Tensor:
@@ -59,11 +60,11 @@ class _Reader(Dataset[tuple[Tensor, int]]):
 
         ops, (channels, *sides) = v2.functional, self.spec.shape
         if augmentation.crop:
-            image = self.source._read(n, share if self.spec.draft else None)
+            image = self.source.read(n, share if self.spec.draft else None)
             image = ops.resized_crop(image, *box(*image.shape[1:]), sides)
         else:
             torch.default_generator.manual_seed(seed)
-            image = self.spec.prepare(self.source._read(n, self.spec._share))
+            image = self.spec.prepare(self.source.read(n, self.spec.share))
         image = image_files.with_channels(image, channels)
         image = image.flip(2) if torch.rand(1) < 0.5 * augmentation.flip else image
         if len(image) not in (1, 3) or image.is_floating_point():  # jitter is for photographs
@@ -122,21 +123,18 @@ class _Keys:
         yield from self.batches
 
 
-class Stream:
-    """A split with the interface of image_data.Images."""
+class Stream(Split):
+    """A split that stays on disk."""
 
     def __init__(
-        self, source: Source, spec: Spec, device: torch.device, workers: int | None
+        self, source: image_files.Source, spec: Spec, device: torch.device, workers: int | None
     ) -> None:
         self.source, self.spec, self.device = source, spec, device
         self.labels = torch.from_numpy(source.labels)
-        self.workers = min(8, parallel._cores()) if workers is None else workers
+        self.workers = min(8, machine.cores()) if workers is None else workers
         if self.workers and device.type == "cpu":  # or our threads would spin on their cores
             threads.sleep_when_crowded()
         self._idle: list[Any] = []  # loaders: a second one starts only if two passes overlap
-
-    def __len__(self) -> int:
-        return len(self.source)
 
     def _loader(self) -> Any:
         return DataLoader(
@@ -144,7 +142,7 @@ class Stream:
             batch_sampler=_Keys(),
             num_workers=self.workers,
             collate_fn=_collate,
-            worker_init_fn=parallel._stop_quietly,
+            worker_init_fn=machine.stop_quietly,
             persistent_workers=self.workers > 0,
             generator=torch.Generator(),  # or only a loader's first pass would draw from the run's
         )
@@ -182,11 +180,11 @@ def load(
     flags: DataFlags, device: torch.device, workers: int | None, channels: int | None = None
 ) -> Data:
     """Open a data set for streaming. Every file's header is checked; the rest, when it is read."""
-    found = image_data.open_splits(flags, device)
-    seen, sources = image_data._for_training(flags, found), found.splits.values()
-    paths = [path for source in sources for path in source._paths()]
+    found = splitting.open_splits(flags, device)
+    seen, sources = splitting.for_training(flags, found), found.splits.values()
+    paths = [path for source in sources for path in source.paths()]
     share = paths[parallel.rank() :: parallel.world_size()]
-    for path in utils.Progress("checking the files")(share, len(share)):
+    for path in Progress("checking the files")(share, len(share)):
         image_files.read_image(path, header_only=True)
     if not paths:  # arrays are in memory already, so checking all of them is quick
         for source in sources:
@@ -197,14 +195,16 @@ def load(
     shape = (channels or (3 if paths else len(train[0])), side, side)
     mean, std = named_sets.NORMALISATION["darts", "imagenet"]
     spec = Spec(found.classes, shape, mean, std, ZOOM, getattr(flags, "draft", False))
-    examples = [spec.prepare(x).clone() for x in image_data._examples(train)]
+    examples = [spec.prepare(x).clone() for x in reading.examples(train)]
     pixels = torch.stack([image_files.as_float(x) for x in examples])
     if shape[0] != 3 or any(x.is_floating_point() for x in examples):
-        spec.mean, spec.std = image_data.measure(pixels)
-    spec.scale = image_data._scale(found, pixels)
+        spec.mean, spec.std = reading.measure(pixels)
+    spec.scale = reading.scale(found, pixels)
     image_data.describe(flags, found, spec, ", cropped and resized as they are read")
     summary.warn("train", pixels, spec.mean, spec.std)
-    splits = {name: Stream(source, spec, device, workers) for name, source in found.splits.items()}
-    content = (x.numpy() for x in image_data._examples(train))
-    fingerprint = image_data.fingerprint(image_data._as_fingerprinted(flags, found), content)
+    splits: dict[str, Split] = {
+        name: Stream(source, spec, device, workers) for name, source in found.splits.items()
+    }
+    content = (x.numpy() for x in reading.examples(train))
+    fingerprint = reading.fingerprint(found, content, legacy.fingerprinted(flags.legacy, splits))
     return Data(spec, splits, fingerprint, seen=seen)

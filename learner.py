@@ -1,29 +1,45 @@
-"""The training step and the two batch loops of every script: SGD in mixed precision.
+"""The training step of every script, and an epoch's batches. Nothing here waits for the device."""
 
-Nothing in a loop waits for the device. Each returns a tensor, which is read once at its end.
-"""
-
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook
 
 import parallel
-import utils
 from backends import Backend, Work
 from flags import RunFlags
-from image_data import Augmentation
-from utils import UserError
+from image_data import Augmentation, Split
+from loops import testing, wrappers
+from runtime import UserError, machine, messages, run_folder, say
+from runtime.messages import DeadEnd, Progress
 
-_TEST_VALUES = 2**25  # in the largest map of a test batch; the whole pass takes 5 or 6 such maps
-_Loss = Callable[[Any, Tensor, Tensor], Tensor]
-_Gradients = tuple[Tensor, list[Tensor | None]]  # a summed loss, and each parameter's gradient
+_Loss = Callable[[Any, Tensor, Tensor], Tensor]  # (setting, images, labels) to their mean loss
+accuracy, count_correct = testing.accuracy, testing.count_correct
+eval_batch_size = testing.eval_batch_size
+
+
+def _gradients(loss_of: Callable[..., Tensor], *batch: Any) -> Tensor:
+    loss = loss_of(*batch)  # the forward pass
+    loss.backward()
+    return loss.detach()
+
+
+def _train_step(
+    gradients: Callable[..., Tensor], optimizer: Any, grad_clip: float, rate: Any, *batch: Any
+) -> Tensor:
+    """Forward, loss, backward, clip, step. `Learner.step_for` wraps the rest around these two."""
+    optimizer.zero_grad()
+    loss = gradients(*batch)
+    if grad_clip:
+        nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], grad_clip)
+    optimizer.param_groups[0]["lr"] = rate
+    optimizer.step()
+    return loss
 
 
 def cosine(start: float, end: float, epoch: int, epochs: int) -> float:
@@ -33,32 +49,6 @@ def cosine(start: float, end: float, epoch: int, epochs: int) -> float:
 def to_device(net: nn.Module, device: torch.device) -> Any:
     """The network on the device, in the layout that the batches have."""
     return net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def eval_batch_size(
-    asked: int | None, device: torch.device, shape: tuple[int, ...], net: nn.Module | None = None
-) -> int:
-    """A CPU is fastest when the maps stay in its cache, and a GPU when it has much to do.
-
-    A stand-alone `net` is tested beside its training's memory, so its largest map sets a limit.
-    """
-    pixels = (16 if device.type == "cpu" else 1024) * 32 * 32
-    size = asked or max(16 if device.type == "cpu" else 128, pixels // math.prod(shape[1:]))
-    if asked or net is None or device.type == "cpu":
-        return size
-    maps: list[Any] = []
-    with torch.no_grad(), register_module_forward_hook(lambda module, x, y: maps.append(y)):
-        net.eval()(torch.zeros(1, *shape, device=device))
-    return max(1, min(size, _TEST_VALUES // max(y.numel() for y in maps if torch.is_tensor(y))))
-
-
-def _dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision != "auto":
-        return getattr(torch, precision)
-    if device.type != "cuda":
-        return torch.float32
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float16
 
 
 class Learner:
@@ -74,10 +64,10 @@ class Learner:
     ) -> None:
         self.net, self.flags, self.device = net, flags, device
         self.backend = backend or Backend(net, Work(device, ()))
-        self._replayed: dict[_Loss, Callable[..., Tensor]] = {}
+        self._built: dict[tuple[_Loss, bool], Callable[..., Tensor]] = {}
         self.rank, self.processes = (parallel.rank(), parallel.world_size()) if shared else (0, 1)
         self.parameters = list(net.parameters())
-        self.dtype = _dtype(flags.precision, device)
+        self.dtype = machine.choose_dtype(flags.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         # What else the run needs memory for. It is tried once, as soon as the step has its own.
         self.rehearsal: Callable[[], object] | None = None
@@ -111,113 +101,78 @@ class Learner:
             steps[-2:] = [torch.cat(steps[-2:])]
         return steps
 
-    @utils._if_out_of_memory("raise --accumulate or, in a new run, lower --batch_size")
-    def train_epoch(
-        self,
-        images: Any,
-        epoch: int,
-        rate: float,
-        loss_of: _Loss,
-        progress: utils.Progress,
-        settings: Sequence[float | Tensor] | None = None,
-    ) -> Tensor:
-        """One pass over a split. loss_of(setting, images, labels) is a mean; so is the result.
-
-        The steps take their `settings` in turn, and the back end may record and replay them, so
-        nothing else that the loss depends on may change. Without any, a setting is a step's number.
-        """
+    def batches(self, images: Split, epoch: int, progress: Progress) -> Iterator[list[Any]]:
+        """For each step: its number of images, and then the images and labels of each part."""
         flags, steps = self.flags, self.steps(len(images), epoch)
-        torch.manual_seed(utils.mix_seed(flags.seed, epoch, self.rank))
-        parts = [
-            part
-            for step in steps
-            for part in step.tensor_split(self.processes)[self.rank].tensor_split(flags.accumulate)
-        ]
-        length = (
-            min(images.spec.shape[1:]) // 2 if flags.cutout_length is None else flags.cutout_length
-        )
-        augmentation = Augmentation(
-            not flags.no_flip, length if flags.cutout else 0, not flags.no_crop
-        )
-        batches = images.batches(parts, augmentation)
-        step = self._step_for(loss_of, replay=settings is not None)
-        settings = settings or range(len(steps))
-        total, scalar = torch.zeros((), device=self.device), self.backend.scalar
+        torch.manual_seed(run_folder.mix_seed(flags.seed, epoch, self.rank))
+        mine = [step.tensor_split(self.processes)[self.rank] for step in steps]
+        parts = [part for step in mine for part in step.tensor_split(flags.accumulate)]
+        length = flags.cutout_length
+        side = min(images.spec.shape[1:]) // 2 if length is None else length
+        augmentation = Augmentation(not flags.no_flip, side * bool(flags.cutout), not flags.no_crop)
+        groups = zip(*[images.batches(parts, augmentation)] * flags.accumulate, strict=True)
         self._scale_before, self._steps = self.scaler.get_scale(), len(steps)
         self.net.train()
-        groups = zip(*[batches] * flags.accumulate, strict=True)
         for n, group in enumerate(progress(groups, len(steps))):
-            batch = (x for part in group for x in part)
-            total += step(scalar(rate), settings[n % len(settings)], scalar(len(steps[n])), *batch)
+            yield [self.backend.scalar(len(steps[n])), *itertools.chain(*group)]
             if self.rehearsal and n + 1 == self.backend.calls_to_replay > 1:
                 self.rehearsal()
                 self.rehearsal = None
                 self.net.train()
+
+    def step_for(self, loss_of: _Loss, replay: bool = True) -> Callable[..., Tensor]:
+        """step(rate, setting, *batch), which returns the summed loss.
+
+        The back end may record and replay it, so all that changes must be among its arguments.
+        """
+        if (loss_of, replay) not in self._built:
+            record = self.backend.replayed if replay else lambda function: function
+            optimizer = wrappers.Scaled(self.optimizer, self.scaler)
+            gradients: Any = partial(_gradients, optimizer.loss(loss_of, self.autocast))
+            gradients = wrappers.accumulated(gradients)
+            if self.processes > 1:
+                gradients = wrappers.shared(gradients, self.parameters, record)
+            gradients = optimizer.gradients(gradients)
+            step = partial(_train_step, gradients, optimizer, self.flags.grad_clip)
+            advised = messages.if_out_of_memory("raise --accumulate, or lower --batch_size")
+            self._built[loss_of, replay] = advised(step if self.processes > 1 else record(step))
+        return self._built[loss_of, replay]
+
+    def train_epoch(
+        self,
+        images: Split,
+        epoch: int,
+        rate: float,
+        loss_of: _Loss,
+        progress: Progress,
+        settings: Sequence[float | Tensor] | None = None,
+    ) -> Tensor:
+        """The mean loss of one pass. The steps take `settings` in turn, or else their number."""
+        step, total = self.step_for(loss_of, bool(settings)), torch.zeros((), device=self.device)
+        turns = itertools.cycle(settings) if settings else itertools.count()
+        for batch in self.batches(images, epoch, progress):
+            total += step(self.backend.scalar(rate), next(turns), *batch)
         return (parallel.total(total) if self.processes > 1 else total) / len(images)
-
-    def _step_for(self, loss_of: _Loss, replay: bool) -> Callable[..., Tensor]:
-        gradients = partial(self._gradients, loss_of)
-        if not replay:
-            return partial(self._step, gradients)
-        if loss_of not in self._replayed:
-            self._replayed[loss_of] = (
-                self.backend.replayed(partial(self._step, gradients))
-                if self.processes == 1  # or else the all-reduce must stay outside the recording
-                else partial(self._step, self.backend.replayed(gradients))
-            )
-        return self._replayed[loss_of]
-
-    def _step(self, gradients: Callable[..., _Gradients], rate: Any, *inputs: Any) -> Tensor:
-        """A whole training step. It reads nothing from the device."""
-        loss, grads = gradients(*inputs)
-        for p, grad in zip(self.parameters, grads, strict=True):
-            p.grad = grad  # which a replay cannot do
-        if self.processes > 1:
-            parallel.sum_gradients(self.parameters)
-        vars(self.scaler).get("_per_optimizer_states", {}).clear()  # left by a failed recording
-        self.scaler.unscale_(self.optimizer)
-        if self.flags.grad_clip:
-            nn.utils.clip_grad_norm_(self.parameters, self.flags.grad_clip)
-        self.optimizer.param_groups[0]["lr"] = rate
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return loss
-
-    def _gradients(self, loss_of: _Loss, setting: Any, count: Any, *batch: Tensor) -> _Gradients:
-        """`batch` is the images and labels of each part. All processes have `count` images."""
-        self.optimizer.zero_grad()
-        total: Any = 0
-        for x, labels in zip(batch[::2], batch[1::2], strict=True):
-            with self.autocast():
-                loss = loss_of(setting, x, labels) * len(x)
-            self.scaler.scale(loss / count).backward()
-            total += loss.detach()
-        return total, [p.grad for p in self.parameters]
 
     def finite(self, loss: Tensor) -> float:
         """An epoch's loss as a number. Stop, before a checkpoint is replaced, if it diverged."""
         state = [x for x in self.net.state_dict().values() if x.is_floating_point()]
         if not (loss + nn.utils.get_total_norm(state, math.inf)).isfinite():
             mixed = "" if self.dtype == torch.float32 else ", or with --no_amp"
-            raise utils._DeadEnd(
-                f"the loss diverged: start anew with a lower --learning_rate{mixed}"
-            )
+            raise DeadEnd(f"the loss diverged: start anew with a lower --learning_rate{mixed}")
         # Each step that overflows in float16 is skipped, and halves the loss scale.
         skipped = round(math.log2((self._scale_before + 1e-45) / (self.scaler.get_scale() + 1e-45)))
         if self._steps and skipped > self._steps / 10:
-            utils.say(
+            say(
                 f"warning: at least {skipped} of these {self._steps} steps overflowed in float16 "
                 "and were skipped. A few do at the start; if it goes on, use --no_amp"
             )
         return loss.item()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "state_dict": self.net.state_dict(),
-            "momentum": [self.optimizer.state[p]["momentum_buffer"] for p in self.parameters],
-            "scaler": self.scaler.state_dict(),
-        }
+        momentum = [self.optimizer.state[p]["momentum_buffer"] for p in self.parameters]
+        weights = {"state_dict": self.net.state_dict()}
+        return weights | {"momentum": momentum, "scaler": self.scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.net.load_state_dict(state["state_dict"])
@@ -225,73 +180,3 @@ class Learner:
             self.optimizer.state[p]["momentum_buffer"].copy_(momentum)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-
-
-@torch.no_grad()
-@utils._if_out_of_memory("lower --eval_batch_size")
-def count_correct(
-    logits_of: Callable[[Tensor], Tensor], images: Any, indices: Tensor, batch_size: int
-) -> Tensor:
-    """How many of these images have their class first, and how many among the first five."""
-    hits = torch.zeros(2, dtype=torch.long, device=images.device)
-    for x, labels in images.batches(list(indices.split(batch_size)) if len(indices) else []):
-        logits = logits_of(x)
-        found = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-        hits += torch.stack([found[:, 0].sum(), found.sum()])
-    return hits
-
-
-class _Outcomes(NamedTuple):
-    """What a network made of each image of a split."""
-
-    labels: np.ndarray
-    predicted: np.ndarray
-    among_five: np.ndarray
-    loss: np.ndarray
-
-    def top(self, classes: int) -> dict[str, float]:
-        hits = {"top1": self.labels == self.predicted, "top5": self.among_five}
-        names = ["top1", "top5"] if classes > 5 else ["top1"]
-        return {name: 100 * int(hits[name].sum()) / len(self.labels) for name in names}
-
-    def per_class(self) -> dict[int, float]:
-        """The accuracy of each class that has images. Their mean is the balanced accuracy."""
-        counts = np.bincount(self.labels)
-        hits = np.bincount(self.labels, self.labels == self.predicted)
-        return {int(n): float(100 * hits[n] / counts[n]) for n in np.flatnonzero(counts)}
-
-    def balanced(self) -> float:
-        return float(np.mean([*self.per_class().values()]))
-
-
-@torch.no_grad()
-@utils._if_out_of_memory("lower --eval_batch_size")
-def _outcomes(net: nn.Module, images: Any, batch_size: int | None) -> _Outcomes:
-    """Of a stand-alone network. The processes share the split."""
-    mine = torch.arange(len(images)).tensor_split(parallel.world_size())[parallel.rank()]
-    batch_size = eval_batch_size(batch_size, images.device, images.spec.shape, net)
-    batches = list(mine.split(batch_size)) if len(mine) else []
-    rows, done = torch.zeros(len(images), 4, device=images.device), int(mine[:1].sum())
-    net.eval()
-    for x, labels in images.batches(batches):
-        logits = net(x)[0]
-        best = logits.topk(min(5, logits.shape[1])).indices
-        loss = F.cross_entropy(logits, labels, reduction="none")
-        columns = labels, best[:, 0], (best == labels[:, None]).any(1), loss
-        rows[done : done + len(x)] = torch.stack([column.float() for column in columns], 1)
-        done += len(x)
-    found = parallel.total(rows).cpu().numpy().T
-    return _Outcomes(found[0].astype(int), found[1].astype(int), found[2] > 0, found[3])
-
-
-@torch.no_grad()
-@utils._if_out_of_memory("lower --eval_batch_size, or raise --accumulate")
-def _try_a_test_batch(net: nn.Module, images: Any, batch_size: int | None) -> None:
-    shape = images.spec.shape
-    size = min(len(images), eval_batch_size(batch_size, images.device, shape, net))
-    net.eval()(torch.zeros(size, *shape, device=images.device))
-
-
-def accuracy(net: nn.Module, images: Any, batch_size: int | None) -> dict[str, float]:
-    """A stand-alone network's top1 and, above five classes, top5."""
-    return _outcomes(net, images, batch_size).top(len(images.spec.classes))

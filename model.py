@@ -18,19 +18,13 @@ from operations import OPS, ResidualBlock, concat, drop_path, preprocess, stem
 
 class _Cell(nn.Module):
     def __init__(
-        self,
-        genotype: Genotype,
-        C_prev_prev: int,
-        C_prev: int,
-        C: int,
-        reduction: bool,
-        reduction_prev: bool,
+        self, genotype: Genotype, C_in: list[int], C: int, reduction: bool, reduction_prev: bool
     ) -> None:
         super().__init__()
         entries, self.concat = genotype[2:] if reduction else genotype[:2]
         self.sources = [source for _, source in entries]
-        self.preprocess0 = preprocess(C_prev_prev, C, reduction_prev)
-        self.preprocess1 = preprocess(C_prev, C, False)
+        self.preprocess0 = preprocess(C_in[0], C, reduction_prev)
+        self.preprocess1 = preprocess(C_in[1], C, False)
         self._ops = nn.ModuleList(
             OPS[name](C, 2 if reduction and source < 2 else 1, True) for name, source in entries
         )
@@ -84,22 +78,16 @@ class _NetworkDARTS(nn.Module):
     drop_path_prob: float | Tensor = 0.0
 
     def _build(
-        self,
-        C_stem: int,
-        C: int,
-        num_classes: int,
-        layers: int,
-        auxiliary: bool,
-        genotype: Genotype,
-        imagenet: bool,
+        self, C_stem: int, C: int, num_classes: int, layers: int, auxiliary: bool, cell: Genotype
     ) -> None:
+        imagenet = isinstance(self, NetworkImageNet)
         self.cells = nn.ModuleList()
         widths, reduction_prev = [C_stem, C_stem], imagenet
         for i in range(layers):
             reduction = i in (layers // 3, 2 * layers // 3)
             C *= 2 if reduction else 1
-            self.cells.append(_Cell(genotype, widths[-2], widths[-1], C, reduction, reduction_prev))
-            widths.append(C * len(genotype.reduce_concat if reduction else genotype.normal_concat))
+            self.cells.append(_Cell(cell, widths[-2:], C, reduction, reduction_prev))
+            widths.append(C * len(cell.reduce_concat if reduction else cell.normal_concat))
             reduction_prev = reduction
         self.auxiliary_after = 2 * layers // 3 if auxiliary else None
         if self.auxiliary_after is not None:
@@ -130,7 +118,7 @@ class NetworkCIFAR(_NetworkDARTS):
     ) -> None:
         super().__init__()
         self.stem = stem(in_channels, 3 * C)
-        self._build(3 * C, C, num_classes, layers, auxiliary, genotype, imagenet=False)
+        self._build(3 * C, C, num_classes, layers, auxiliary, genotype)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         x = self.stem(images)
@@ -152,7 +140,7 @@ class NetworkImageNet(_NetworkDARTS):
         super().__init__()
         self.stem0 = nn.Sequential(*stem(in_channels, C // 2, 2), nn.ReLU(), *stem(C // 2, C, 2))
         self.stem1 = nn.Sequential(nn.ReLU(), *stem(C, C, 2))
-        self._build(C, C, num_classes, layers, auxiliary, genotype, imagenet=True)
+        self._build(C, C, num_classes, layers, auxiliary, genotype)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         x = self.stem0(images)
@@ -200,20 +188,15 @@ def count_params(net: nn.Module) -> int:
 
 def count_madds(net: nn.Module, image_shape: tuple[int, ...]) -> int:
     """Multiply-adds for one (channels, height, width) image: as in the papers, of convolutions."""
-    counts = []
-    hooks = [
-        module.register_forward_hook(
-            lambda conv, _, out: counts.append(out.numel() * conv.weight[0].numel())
-        )
-        for module in net.modules()
-        if isinstance(module, nn.Conv2d)
-    ]
-    was_training = net.training
-    with torch.no_grad():
+    counts, was_training = [], net.training
+
+    def count(layer: nn.Module, _: object, out: Tensor) -> None:
+        if isinstance(layer, nn.Conv2d):
+            counts.append(out.numel() * layer.weight[0].numel())
+
+    with torch.no_grad(), nn.modules.module.register_module_forward_hook(count):
         net.eval()(next(net.parameters()).new_zeros(1, *image_shape))
     net.train(was_training)
-    for hook in hooks:
-        hook.remove()
     return sum(counts)
 
 

@@ -12,8 +12,11 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from genotypes import EDGES_201, PRIMITIVES, PRIMITIVES_201, _edges
+from genotypes import EDGES_201, PRIMITIVES, PRIMITIVES_201, darts_edges
 from operations import OPS, ResidualBlock, Zero, concat, preprocess, stem
+
+_Names = Sequence[str]
+_Edges = list[tuple[int, int]]
 
 
 class _MixedOp(nn.Module):
@@ -30,12 +33,7 @@ class MixedNodes(nn.Module):
     """The nodes of one cell, each the sum of a mixed edge from every earlier state."""
 
     def __init__(
-        self,
-        names: Sequence[str],
-        edges: list[tuple[int, int]],
-        C: int,
-        reduction: bool = False,
-        pool_bn: bool = False,
+        self, names: _Names, edges: _Edges, C: int, reduction: bool = False, pool_bn: bool = False
     ) -> None:
         super().__init__()
         self.edges, self.reduction = edges, reduction
@@ -71,18 +69,11 @@ class MixedNodes(nn.Module):
 
 class _Cell(MixedNodes):
     def __init__(
-        self,
-        names: Sequence[str],
-        nodes: int,
-        C_prev_prev: int,
-        C_prev: int,
-        C: int,
-        reduction: bool,
-        reduction_prev: bool,
+        self, names: _Names, nodes: int, C_in: list[int], C: int, reduction: bool, halve: bool
     ) -> None:
-        super().__init__(names, _edges(nodes), C, reduction, pool_bn=True)
-        self.preprocess0 = preprocess(C_prev_prev, C, reduction_prev, affine=False)
-        self.preprocess1 = preprocess(C_prev, C, False, affine=False)
+        super().__init__(names, darts_edges(nodes), C, reduction, pool_bn=True)
+        self.preprocess0 = preprocess(C_in[0], C, halve, affine=False)
+        self.preprocess1 = preprocess(C_in[1], C, False, affine=False)
 
     def forward(self, s0: Tensor, s1: Tensor, weights: Tensor) -> Tensor:
         inputs = [self.preprocess0(s0), self.preprocess1(s1)]
@@ -105,15 +96,13 @@ class Network(nn.Module):
         names = primitives or PRIMITIVES
         self.stem = stem(in_channels, 3 * C)
         self.cells = nn.ModuleList()
-        C_prev_prev, C_prev, reduction_prev = 3 * C, 3 * C, False
+        widths, reduction_prev = [3 * C, 3 * C], False
         for i in range(layers):
             reduction = i in (layers // 3, 2 * layers // 3)
             C *= 2 if reduction else 1
-            self.cells.append(
-                _Cell(names, nodes, C_prev_prev, C_prev, C, reduction, reduction_prev)
-            )
-            C_prev_prev, C_prev, reduction_prev = C_prev, nodes * C, reduction
-        self.classifier = nn.Linear(C_prev, num_classes)
+            self.cells.append(_Cell(names, nodes, widths[-2:], C, reduction, reduction_prev))
+            widths, reduction_prev = [*widths, nodes * C], reduction
+        self.classifier = nn.Linear(widths[-1], num_classes)
 
     def forward(self, images: Tensor, alpha: Tensor) -> Tensor:
         weights = alpha.to(self.classifier.weight).softmax(-1)
@@ -135,12 +124,7 @@ class Network201(nn.Module):
     """The NAS-Bench-201 supernet, with a 6x5 alpha. The papers' has C = 16 and 5 cells a stage."""
 
     def __init__(
-        self,
-        C: int,
-        num_classes: int,
-        num_cells: int,
-        in_channels: int = 3,
-        primitives: Sequence[str] | None = None,
+        self, C: int, num_classes: int, num_cells: int, in_channels: int = 3, primitives: Any = None
     ) -> None:
         super().__init__()
         names = primitives or PRIMITIVES_201

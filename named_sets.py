@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 import image_files
-import utils
 from image_files import Catalog
-from utils import UserError
+from runtime import UserError, storage
 
 # (mean, deviation) as each space's reference programs have them. Other sets are measured.
 _IMAGENET16 = np.divide([[122.68, 116.66, 104.01], [63.22, 61.26, 65.09]], 255)
@@ -25,24 +24,17 @@ NORMALISATION: dict[tuple[str, str], Any] = {
     ("nb201", "imagenet16-120"): _IMAGENET16,
 }
 # Known without the data at hand: (classes, image side).
-SIZES = {
-    "cifar10": (10, 32),
-    "cifar100": (100, 32),
-    "imagenet16-120": (120, 16),
-    "shapes": (10, 16),
-    "mnist": (10, 28),
-    "fashionmnist": (10, 28),
-    "svhn": (10, 32),
-}
-SIZES["imagenet"] = 1000, 224
-_GREY = ("mnist", "fashionmnist")
+SIZES = {"cifar10": (10, 32), "cifar100": (100, 32), "svhn": (10, 32), "shapes": (10, 16)}
+SIZES |= {"mnist": (10, 28), "fashionmnist": (10, 28)}
+SIZES |= {"imagenet16-120": (120, 16), "imagenet": (1000, 224)}
+GREY = ("mnist", "fashionmnist")
 CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
 def open_named(name: str, root: Path) -> Catalog:
     if name == "shapes":
         return _shapes()
-    if name in (*_GREY, "svhn"):
+    if name in (*GREY, "svhn"):
         return _digits_or_fashion(name, root)
     return _imagenet16(root) if name == "imagenet16-120" else _cifar(name, root)
 
@@ -96,7 +88,7 @@ def _imagenet16(root: Path) -> Catalog:
 
     def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
         with path.open("rb") as file:
-            batch = utils.unpickle(file, path, utils.NUMPY_GLOBALS)
+            batch = storage.unpickle(file, path, storage.NUMPY_GLOBALS)
         try:
             labels = np.array(batch["labels"])
             return batch["data"].reshape(-1, 3, 16, 16)[labels <= 120], labels[labels <= 120] - 1

@@ -17,12 +17,11 @@ from typing import Any
 
 import cell_files
 import genotypes
-import utils
 from flags import Parser
 from formats import tables
 from genotypes import Cell
+from runtime import UserError, messages, say, storage
 from spaces import space_of
-from utils import UserError
 
 # Our column: NATS-Bench's (entry, split).
 _NATS_COLUMNS = {
@@ -33,11 +32,8 @@ _NATS_COLUMNS = {
     "imagenet16_valid": ("ImageNet16-120", "x-valid"),
     "imagenet16_test": ("ImageNet16-120", "x-test"),
 }
-_NATS_GLOBALS = {"collections.OrderedDict": collections.OrderedDict} | {
-    name: target
-    for name, target in utils.NUMPY_GLOBALS.items()
-    if name.endswith(("dtype", "scalar"))
-}
+_NATS_GLOBALS = {k: x for k, x in storage.NUMPY_GLOBALS.items() if k.endswith(("dtype", "scalar"))}
+_NATS_GLOBALS["collections.OrderedDict"] = collections.OrderedDict
 _WANTED = "use the unpacked folder NATS-tss-v1_0-3ffb9-simple, or a CSV"
 _OTHER_DOWNLOADS = {  # by the end of their names
     ".pth": "NAS-Bench-201's first release, a pickle of many gigabytes",
@@ -51,7 +47,7 @@ def _unpickle(path: Path) -> Any:
     if not path.is_file():
         raise UserError(f"{path} is missing: unpack all of NATS-tss-v1_0-3ffb9-simple.tar")
     with bz2.open(path) as file:
-        return utils.unpickle(file, path, _NATS_GLOBALS)
+        return storage.unpickle(file, path, _NATS_GLOBALS)
 
 
 def _read_nats_entry(path: Path) -> dict[str, float]:
@@ -162,19 +158,19 @@ class Table:
                 others = [row[column] for row in self._rows.values() if column in row]
                 lines[-1] += f", rank {1 + sum(x > value for x in others):,} of {len(others):,}"
         if self.path.is_dir():  # a rank needs every entry, and each takes a tenth of a second
-            again = utils.command("nasbench", self.path, "--csv", "nas_bench_201.csv")
+            again = messages.command("nasbench", self.path, "--csv", "nas_bench_201.csv")
             lines.append(f"for ranks, convert it once: {again}")
         return "\n".join(lines)
 
     def write_csv(self, path: Path) -> None:
         if path.exists():
             raise UserError(f"{path} exists already")
-        cells = utils.Progress("reading the table")(self._rows, len(self._rows))
+        cells = messages.Progress("reading the table")(self._rows, len(self._rows))
         tables.write(path, [{"arch": cell, **self.accuracies(cell)} for cell in cells])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with utils.one_line_errors():
+    with messages.one_line_errors():
         parser = Parser(__doc__)
         parser.add_argument("table")
         wanted = parser.add_mutually_exclusive_group(required=True)
@@ -184,7 +180,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.csv:
             Table(args.table).write_csv(args.csv.expanduser())
         else:
-            utils.say(Table(args.table).report(cell_files.load(args.cell)))
+            say(Table(args.table).report(cell_files.load(args.cell)))
 
 
 if __name__ == "__main__":

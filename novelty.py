@@ -4,6 +4,7 @@ An architecture is any collection of hashable items, such as `genotypes.connecti
 """
 
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,16 +12,13 @@ Architecture = Iterable[Hashable]
 
 
 def dissimilarity(first: Architecture, second: Architecture) -> float:
-    """Equations 1 and 2: 0 for equal architectures, 1 for two with no item in common."""
+    """Of one pair: 0 for equal architectures, and 1 for two with no item in common."""
     a, b = set(first), set(second)
     return 1 - len(a & b) / len(a | b)
 
 
 def novelty(
-    population: Sequence[Architecture],
-    archive: Iterable[Architecture],
-    k: int = 5,
-    survivors: int = 0,
+    population: Sequence[Architecture], archive: Iterable[Any], k: int = 5, survivors: int = 0
 ) -> np.ndarray:
     """Equation 3: each member's mean dissimilarity to its k nearest neighbours.
 
@@ -29,16 +27,12 @@ def novelty(
     born, and are no neighbours of their own.
     """
     pool = [*population, *archive]
-    rows: list[int] = []
-    columns: list[int] = []
-    column_of: dict[Hashable, int] = {}
-    for row, architecture in enumerate(pool):
-        for item in architecture:
-            rows.append(row)
-            columns.append(column_of.setdefault(item, len(column_of)))
-    has = np.zeros((len(pool), len(column_of)), np.float32)
-    has[rows, columns] = 1
+    items = [(row, item) for row, architecture in enumerate(pool) for item in architecture]
+    column_of = {item: n for n, item in enumerate({item for _, item in items})}
+    has = np.zeros((len(pool), len(column_of)), np.float32)  # which architecture has which item
+    has[[row for row, _ in items], [column_of[item] for _, item in items]] = 1
     common, size = has[: len(population)] @ has.T, has.sum(1, float)  # common: (members, pool)
+    # Equations 1 and 2, for all pairs at once: 1 - |intersection| / |union|.
     distance = 1 - common / (size[: len(population), None] + size - common)
     np.fill_diagonal(distance, np.inf)
     for to_archive in distance[:survivors, len(population) :]:

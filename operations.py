@@ -13,7 +13,7 @@ from torch import Tensor, nn
 OPS: dict[str, Callable[[int, int, bool], nn.Module]] = {
     "none": lambda C, stride, affine: Zero(stride),
     "max_pool_3x3": lambda C, stride, affine: nn.MaxPool2d(3, stride, 1),
-    "avg_pool_3x3": lambda C, stride, affine: _AvgPool(stride),
+    "avg_pool_3x3": lambda C, stride, affine: AvgPool(stride),
     "skip_connect": lambda C, stride, affine: (
         nn.Identity() if stride == 1 else FactorizedReduce(C, C, affine)
     ),
@@ -75,7 +75,7 @@ class DilConv(Chain):
         super().__init__(nn.ReLU(), *_separable(C, kernel_size, stride, 2, affine))
 
 
-class _AvgPool(nn.AvgPool2d):
+class AvgPool(nn.AvgPool2d):
     """The mean of those of a 3x3 window's pixels that lie inside the map."""
 
     def __init__(self, stride: int) -> None:

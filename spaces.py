@@ -12,7 +12,7 @@ import genotypes
 import model
 import model_search
 from genotypes import Cell
-from utils import UserError
+from runtime import UserError
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +53,8 @@ def _encode(primitives: list[str], rows: tuple[int, ...], cell: Cell) -> np.ndar
     return genes
 
 
-def _darts(primitives: list[str], nodes: int) -> Space:
-    edges = genotypes._edges(nodes)
+def darts_space(primitives: list[str], nodes: int) -> Space:
+    edges = genotypes.darts_edges(nodes)
     return Space(
         name="darts",
         primitives=primitives,
@@ -71,7 +71,7 @@ def _darts(primitives: list[str], nodes: int) -> Space:
     )
 
 
-def _nb201(primitives: list[str]) -> Space:
+def nb201_space(primitives: list[str]) -> Space:
     return Space(
         name="nb201",
         primitives=primitives,
@@ -87,7 +87,7 @@ def _nb201(primitives: list[str]) -> Space:
     )
 
 
-DARTS, NB201 = _darts(genotypes.PRIMITIVES, 4), _nb201(genotypes.PRIMITIVES_201)
+DARTS, NB201 = darts_space(genotypes.PRIMITIVES, 4), nb201_space(genotypes.PRIMITIVES_201)
 SPACES = {space.name: space for space in (DARTS, NB201)}
 
 
@@ -101,7 +101,7 @@ class Sizes:
     def __init__(self, space: Space, num_classes: int, image_shape: tuple[int, ...]) -> None:
         self.space, self.num_classes, self.image_shape = space, num_classes, image_shape
 
-    def _network(self, cell: Cell) -> nn.Module:
+    def network(self, cell: Cell) -> nn.Module:
         return self.space.final_network(cell, self.num_classes, self.image_shape[0])
 
     @cached_property
@@ -110,7 +110,7 @@ class Sizes:
         space = self.space
 
         def measure(genes: np.ndarray) -> np.ndarray:
-            net = self._network(space.derive(genes))
+            net = self.network(space.derive(genes))
             return np.array([*model.sizes(net, self.image_shape).values()])
 
         base = measure(np.zeros(space.gene_shape))

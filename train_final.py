@@ -8,19 +8,8 @@ NAS-Bench-201 cell, that benchmark's.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-import cell_files
-import image_data
 import trainer
-import utils
-from spaces import space_of
-from trainer import TrainFlags
-
-
-def _load(flags: TrainFlags, device: torch.device) -> image_data.Data:
-    space = space_of(cell_files.load(flags.arch))
-    return image_data.load(flags, device, space.name, channels=flags.in_channels)
+from runtime import messages
 
 
 def train(**settings: Any) -> dict[str, Any]:
@@ -28,12 +17,12 @@ def train(**settings: Any) -> dict[str, Any]:
 
     The settings are the flags' names. `dataset` may also be a torch Dataset of (image, label).
     """
-    return trainer.run(TrainFlags, settings, _load)
+    return trainer.run(trainer.TrainFlags, settings, trainer.TrainFlags.load_data)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with utils.one_line_errors():
-        train(**TrainFlags.parse(__doc__, argv))
+    with messages.one_line_errors():
+        train(**trainer.TrainFlags.parse(__doc__, argv))
 
 
 if __name__ == "__main__":

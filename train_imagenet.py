@@ -7,22 +7,21 @@ A data set's folder holds train/ and val/, each with a folder per class.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import image_data
 import image_stream
 import trainer
-import utils
-from flags import _LAYERS, _WIDTH, flag
-from trainer import TrainFlags
+from flags import LAYERS, WIDTH, flag
+from image_data import Data
+from runtime import messages
 
 
 @dataclass
-class ImageNetFlags(TrainFlags):
+class ImageNetFlags(trainer.TrainFlags):
     SCRIPT = "train_imagenet"
     IMAGENET = True
     OVERRIDES = []  # noqa: RUF012
@@ -30,8 +29,8 @@ class ImageNetFlags(TrainFlags):
     dataset: Any = flag("imagenet", "a folder or an .npz; imagenet is --data, or imagenet/ in it")
     image_size: int | None = flag(224, "the side of the square crops", low=8, high=4096)
     epochs: int = flag(250, "passes over the training images", low=1)
-    init_channels: int = flag(48, "the first cell's width", **_WIDTH)
-    layers: int = flag(14, "cells; two of them reduce", **_LAYERS)
+    init_channels: int = flag(48, "the first cell's width", **WIDTH)
+    layers: int = flag(14, "cells; two of them reduce", **LAYERS)
     batch_size: int = flag(256, "images a training step, over all processes", low=2)
     learning_rate: float = flag(0.1, "the initial rate; 0.5 suits a batch of 1024", above=0)
     weight_decay: float = flag(3e-5, "on every parameter", low=0)
@@ -41,9 +40,8 @@ class ImageNetFlags(TrainFlags):
     lr_scheduler: str = flag("linear", "how the rate falls to 0", choices=("cosine", "linear"))
     warmup_epochs: int | None = flag(None, "(default: 5 for a batch above 256, else 0)", low=0)
     workers: int | None = flag(None, "loaders a process (default: up to 8)", low=0, free=True)
-    draft: bool = flag(
-        True, "decode JPEGs no larger than needed, and jitter colours quickly", absent=False
-    )
+    _: KW_ONLY
+    draft: bool = flag(True, "decode JPEGs no larger than needed, and jitter colours quickly")
 
     def __post_init__(self) -> None:
         if self.dataset == "imagenet":
@@ -52,18 +50,17 @@ class ImageNetFlags(TrainFlags):
             self.warmup_epochs = 5 if self.batch_size > 256 else 0
         super().__post_init__()
 
-
-def _load(flags: ImageNetFlags, device: torch.device) -> image_data.Data:
-    return image_stream.load(flags, device, flags.workers, flags.in_channels)
+    def load_data(self, device: torch.device) -> Data:
+        return image_stream.load(self, device, self.workers, self.in_channels)
 
 
 def train(**settings: Any) -> dict[str, Any]:
     """Train a network; returns result.json's content, and the run's `folder`."""
-    return trainer.run(ImageNetFlags, settings, _load)
+    return trainer.run(ImageNetFlags, settings, ImageNetFlags.load_data)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with utils.one_line_errors():
+    with messages.one_line_errors():
         train(**ImageNetFlags.parse(__doc__, argv))
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,16 +16,16 @@ import cell_files
 import checkpoints
 import image_data
 import learner
+import legacy
 import model
 import parallel
-import utils
 import visualize
 from backends import Backend
-from checkpoints import Blueprint
-from flags import _LAYERS, _NUM_CELLS, _WIDTH, RunFlags, flag
+from flags import LAYERS, NUM_CELLS, WIDTH, RunFlags, flag
 from image_data import Data
+from loops import testing
+from runtime import UserError, machine, messages, run_folder, say
 from spaces import DARTS, NB201, space_of
-from utils import UserError
 
 
 @dataclass
@@ -38,9 +38,9 @@ class TrainFlags(RunFlags):
     arch: Any = flag("EvNAS_A", "a published name, a cell's text, a file or a search's folder")
     weights: str | None = flag(None, "fine-tune this trained network", path=True)
     epochs: int = flag(600, "passes over the training images", low=1)
-    init_channels: int = flag(DARTS.final_size[0], "the first cell's width", **_WIDTH)
-    layers: int = flag(DARTS.final_size[1], "cells, in darts; two of them reduce", **_LAYERS)
-    num_cells: int = flag(NB201.final_size[1], "cells a stage, in nb201", **_NUM_CELLS)
+    init_channels: int = flag(DARTS.final_size[0], "the first cell's width", **WIDTH)
+    layers: int = flag(DARTS.final_size[1], "cells, in darts; two of them reduce", **LAYERS)
+    num_cells: int = flag(NB201.final_size[1], "cells a stage, in nb201", **NUM_CELLS)
     in_channels: int | None = flag(None, "1 for grey or 3 for colour (default: the images')", low=1)
     batch_size: int = flag(96, "images a training step, over all processes", low=2)
     cutout: bool = flag(True, "blank a random square of each training image")
@@ -50,10 +50,9 @@ class TrainFlags(RunFlags):
     label_smooth: float = flag(0.0, "the share of a target spread over all classes", low=0, high=1)
     lr_scheduler: str = flag("cosine", "how the rate falls to 0", choices=("cosine", "linear"))
     warmup_epochs: int | None = flag(0, "epochs over which the rate rises", low=0)
-    balance_classes: bool = flag(False, "draw as many images of each class", absent=False)
-    keep: str = flag(
-        "last", "best keeps the epoch that validates best", choices=("last", "best"), absent="last"
-    )
+    _: KW_ONLY
+    balance_classes: bool = flag(False, "draw as many images of each class in every epoch")
+    keep: str = flag("last", "best keeps the epoch that validates best", choices=("last", "best"))
 
     OVERRIDES = [  # noqa: RUF012
         (
@@ -64,9 +63,13 @@ class TrainFlags(RunFlags):
         )
     ]
 
-    def blueprint(self) -> Blueprint:
+    def blueprint(self) -> checkpoints.Blueprint:
         depth = getattr(self, space_of(cell_files.load(self.arch)).depth_flag)
-        return Blueprint(self.arch, self.init_channels, depth, self.IMAGENET)
+        return checkpoints.Blueprint(self.arch, self.init_channels, depth, self.IMAGENET)
+
+    def load_data(self, device: torch.device) -> Data:
+        space = space_of(cell_files.load(self.arch))
+        return image_data.load(self, device, space.name, channels=self.in_channels, to_search=False)
 
     def rate(self, epoch: int) -> float:
         """The learning rate of epoch 0, 1, ..."""
@@ -95,10 +98,9 @@ def _settings(kind: type[TrainFlags], given: dict[str, Any]) -> TrainFlags:
     """The cell is stored as its text, so that a run resumes without the file it came from."""
     implied: dict[str, Any] = {"arch": str(cell_files.load(kind.arch))}
     if "arch" in given:
-        if cell_files._has_legacy_split(given["arch"]):
-            implied["legacy"] = "split"
+        implied |= legacy.implied_by_run(given["arch"])
         given = given | {"arch": str(cell_files.load(given["arch"]))}
-    if kind._continues(given):
+    if run_folder.continues(given):
         return kind.resumed(kind.SCRIPT, given)
     given = given | {"resume": None}
     if given.get("weights"):
@@ -108,12 +110,11 @@ def _settings(kind: type[TrainFlags], given: dict[str, Any]) -> TrainFlags:
         implied[space_of(cell_files.load(found.genotype)).depth_flag] = found.depth
         implied["in_channels"] = channels
         if trained.data:  # one of ours
-            implied["image_size"] = min(sides)
-            if trained.data.get("legacy") != "none":
-                implied["legacy"] = "split"
+            implied |= {"image_size": min(sides)} | legacy.implied_by(trained.data)
     space = space_of(cell_files.load((implied | given)["arch"]))
     unused = {"num_cells"} if space is DARTS else {"layers", "auxiliary", "drop_path_prob"}
-    utils.note_unused(given, unused, space.name)
+    for line in messages.no_effect(given, dict.fromkeys(unused, f"in the {space.name} space")):
+        say(f"note: {line}")
     return kind.resolve(implied | given, space=space.name)
 
 
@@ -123,20 +124,18 @@ class Trainer:
     ) -> None:
         """`like` is a back end that has been checked on a similar network."""
         self.flags, self.data, self.blueprint = flags, data, flags.blueprint()
-        torch.manual_seed(utils.mix_seed(flags.seed))
+        torch.manual_seed(run_folder.mix_seed(flags.seed))
         self.net = self.blueprint.build(len(data.spec.classes), data.spec.shape[0], flags.auxiliary)
         self.sizes = model.sizes(self.net, data.spec.shape)
-        work = backends.Work(device, data.spec.shape, learner._dtype(flags.precision, device))
-        self.backend = (
-            like.like(self.net) if like else backends.choose(self.net, work, flags.backend)
-        )
+        work = backends.Work(device, data.spec.shape, machine.choose_dtype(flags.precision, device))
+        similar = like and like.like(self.net)
+        self.backend = similar or backends.choose(self.net, work, flags.backend)
         self.learner = learner.Learner(self.net, flags, device, shared=True, backend=self.backend)
         self.learner.steps(len(data.splits["train"]))  # refuses a batch that cannot be shared out
         if test := data.splits.get("test"):
-            self.learner.rehearsal = partial(
-                learner._try_a_test_batch, self.backend, test, flags.eval_batch_size
-            )
-        self.progress = utils.Progress("training", flags.epochs)
+            size = flags.eval_batch_size
+            self.learner.rehearsal = partial(testing.try_one_batch, self.backend, test, size)
+        self.progress = messages.Progress("training", flags.epochs)
         self.history: list[dict[str, Any]] = []
         self.images_an_epoch = len(data.splits["train"])
         self.best: dict[str, Tensor] | None = None  # the weights that --keep best keeps
@@ -144,18 +143,15 @@ class Trainer:
     def _loss(self, drop_path_prob: float | Tensor, images: Tensor, labels: Tensor) -> Tensor:
         self.net.drop_path_prob = drop_path_prob if self.flags.drop_path_prob else 0.0
         heads = zip((1, self.flags.auxiliary_weight), self.backend(images), strict=True)
-        losses = [
-            weight * F.cross_entropy(logits, labels, label_smoothing=self.flags.label_smooth)
-            for weight, logits in heads
-            if logits is not None
-        ]
+        loss = partial(F.cross_entropy, target=labels, label_smoothing=self.flags.label_smooth)
+        losses = [weight * loss(logits) for weight, logits in heads if logits is not None]
         return torch.stack(losses).sum()
 
     def train_epoch(self, epoch: int) -> Tensor:
         flags, images = self.flags, self.data.splits["train"]
         if flags.balance_classes or self.images_an_epoch != len(images):
             rng = np.random.default_rng([flags.seed, epoch, 1])
-            images = image_data._draw(images, self.images_an_epoch, flags.balance_classes, rng)
+            images = images.draw(self.images_an_epoch, flags.balance_classes, rng)
         drop_path_prob = self.backend.scalar(flags.drop_path_prob * epoch / flags.epochs)
         return self.learner.train_epoch(
             images, epoch, flags.rate(epoch), self._loss, self.progress, [drop_path_prob]
@@ -167,20 +163,19 @@ class Trainer:
         loss = self.train_epoch(number)
         parallel.copy_from_main(self.net.buffers())  # each process has had its own BN statistics
         line = {"epoch": number + 1, "loss": self.learner.finite(loss)}
+        size = self.flags.eval_batch_size
         if "val" in self.data.splits:
-            val = learner._outcomes(
-                self.backend, self.data.splits["val"], self.flags.eval_batch_size
-            )
+            val = testing.outcomes(self.backend, self.data.splits["val"], size)
             line["val_top1"] = val.top(len(self.data.spec.classes))["top1"]
             line["val_balanced"] = val.balanced()
-        line |= learner.accuracy(self.backend, self.data.splits["test"], self.flags.eval_batch_size)
+        line |= testing.accuracy(self.backend, self.data.splits["test"], size)
         line |= {"learning_rate": self.flags.rate(number), "seconds": time.perf_counter() - start}
         self.history.append(line)
-        if self.flags.keep == "best" and self._kept() is line:
+        if self.flags.keep == "best" and self.kept() is line:
             self.best = {key: x.to("cpu", copy=True) for key, x in self.net.state_dict().items()}
         return line
 
-    def _kept(self) -> dict[str, Any]:
+    def kept(self) -> dict[str, Any]:
         """The epoch whose network is the result. Test images have no say in that."""
         if self.flags.keep == "last":
             return self.history[-1]
@@ -208,8 +203,8 @@ class Trainer:
 
 def _report(line: dict[str, Any], epochs: int) -> None:
     val = f"val top-1 {line['val_top1']:.2f} %, " if "val_top1" in line else ""
-    left = utils.duration((epochs - line["epoch"]) * line["seconds"])
-    utils.say(
+    left = messages.duration((epochs - line["epoch"]) * line["seconds"])
+    say(
         f"epoch {line['epoch']}/{epochs}: loss {line['loss']:.3f}, {val}"
         f"test top-1 {line['top1']:.2f} %; {left} left"
     )
@@ -218,18 +213,18 @@ def _report(line: dict[str, Any], epochs: int) -> None:
 def run(kind: type[TrainFlags], given: dict[str, Any], load: Callable[..., Data]) -> dict[str, Any]:
     """A whole training with these settings, on the images of load(flags, device)."""
     flags = _settings(kind, given)
-    folder = utils.RunFolder(kind.SCRIPT, flags.save, flags.resume, "train")
-    device = utils.choose_device(flags.gpu, flags.device)
+    folder = run_folder.RunFolder(kind.SCRIPT, flags.save, flags.resume, "train")
+    device = machine.choose_device(flags.gpu, flags.device)
     with parallel.process_group(device):
         data = load(flags, device)
         trainer = Trainer(flags, data, device)
-        params, madds = map(utils._millions, trainer.sizes.values())
-        utils.say(f"network: {params} parameters, {madds} multiply-adds")
+        params, madds = map(messages.millions, trainer.sizes.values())
+        say(f"network: {params} parameters, {madds} multiply-adds")
         if kind.IMAGENET and trainer.sizes["madds"] > 600e6:
-            utils.say("note: that is over the mobile setting's 600 M multiply-adds")
-        with flags._open(folder, device, data.fingerprint) as checkpoint:
+            say("note: that is over the mobile setting's 600 M multiply-adds")
+        with folder.open_for(flags, device, data.fingerprint) as checkpoint:
             if checkpoint:
-                with folder._fitting():
+                with folder.fitting():
                     trainer.load_state_dict(checkpoint)
                 data.seen = checkpoint.get("seen", data.seen)
             elif flags.weights:
@@ -242,7 +237,7 @@ def run(kind: type[TrainFlags], given: dict[str, Any], load: Callable[..., Data]
                 folder.record(fast_paths=trainer.backend.in_use())
                 folder.save(trainer.state_dict())
                 _report(line, flags.epochs)
-            kept = trainer._kept()
+            kept = trainer.kept()
             figures = {name: x for name, x in kept.items() if name.startswith(("top", "val_"))}
             if flags.keep == "best":
                 figures["epoch"] = kept["epoch"]
@@ -250,10 +245,9 @@ def run(kind: type[TrainFlags], given: dict[str, Any], load: Callable[..., Data]
     epoch = "the last epoch"
     if flags.keep == "best":
         epoch = f"epoch {kept['epoch']}, which validated best"
-    utils.say(f"\ntest top-1 after {epoch}: {result['top1']:.2f} %")
-    utils.say(
-        f"to use it: {utils.command('evaluate', '--weights', folder.path, '--predict', 'IMAGE')}"
-    )
-    if utils.is_main() and visualize.available():
+    say(f"\ntest top-1 after {epoch}: {result['top1']:.2f} %")
+    command = messages.command("evaluate", "--weights", folder.path, "--predict", "IMAGE")
+    say(f"to use it: {command}")
+    if messages.is_main() and visualize.available():
         visualize.draw_run(folder.path)
     return result | {"folder": str(folder.path)}

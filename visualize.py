@@ -19,19 +19,14 @@ import numpy as np
 import cell_files
 import genotypes
 import novelty
-import utils
 from flags import Parser
-from genotypes import Cell
-from utils import UserError
+from runtime import UserError, messages, storage
+from runtime.members import Member
 
-_MEASURES = {  # a member's entry: its label and unit
-    "params": ("parameters (M)", 1e6),
-    "madds": ("multiply-adds (M)", 1e6),
-    "latency": ("latency (ms)", 1),
-}
-_STYLES = list(
-    zip(["o-", "s--", "^:", "D-.", "v-", "x--", "*:"], [f"C{n}" for n in range(7)], strict=True)
-)
+_Records = list[dict[str, Any]]  # members or lines of history, as a run's files hold them
+_MEASURES = {"params": ("parameters (M)", 1e6), "madds": ("MACs (M)", 1e6)}  # label and unit
+_MEASURES["latency"] = "latency (ms)", 1
+_STYLES = [(style, f"C{n}") for n, style in enumerate("o- s-- ^: D-. v- x-- *:".split())]
 
 
 def available() -> bool:
@@ -46,7 +41,7 @@ def _figure(width: float, height: float) -> Any:
     return Figure((width, height), dpi=120, layout="constrained")
 
 
-def _check_path(path: str | Path) -> None:
+def check_path(path: str | Path) -> None:
     if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"{path} must end in .png, .svg or .pdf")
 
@@ -54,7 +49,7 @@ def _check_path(path: str | Path) -> None:
 def _save(figure: Any, path: str | Path) -> None:
     from matplotlib.text import Text
 
-    _check_path(path)
+    check_path(path)
     for text in figure.findobj(Text):
         text.set_parse_math(False)  # a user's $ is a dollar
     with warnings.catch_warnings():
@@ -84,21 +79,17 @@ def _draw_graph(axes: Any, names: list[str], edges: list[tuple[int, int, str]]) 
         shade = "0.88" if name.isdecimal() else "0.65"
         corners = [x[state] - half, x[state] + half], min(ys) - 0.4, max(ys) + 0.4
         axes.fill_between(*corners, facecolor=shade, edgecolor="black", zorder=3)
-        axes.text(
-            x[state], (min(ys) + max(ys)) / 2, name, ha="center", va="center", size=8, zorder=4
-        )
+        axes.text(x[state], np.mean(corners[1:]), name, ha="center", va="center", size=8, zorder=4)
     axes.set_xlim(0, x[-1] + 2 * half)
     axes.axis("off")
 
 
-def draw_cell(cell: Cell, path: str | Path) -> None:
+def draw_cell(cell: genotypes.Cell, path: str | Path) -> None:
     """An edge starts at a dot and passes behind any bars on its way to its arrowhead."""
     found = genotypes.connections(cell)
     graphs = {}
     for kind in dict.fromkeys(kind for kind, *_ in found):
-        edges = [
-            (source, target, op) for k, source, target, op in found if k == kind and op != "none"
-        ]
+        edges = [(s, t, op) for k, s, t, op in found if k == kind and op != "none"]
         if isinstance(cell, genotypes.Genotype201):
             graphs["cell"] = ["in", "1", "2", "out"], edges
         else:
@@ -120,9 +111,8 @@ def _plot(axes: Any, x_label: str, y_label: str, curves: dict[str, Sequence[floa
     lines = []
     for values, (style, colour) in zip(curves.values(), itertools.cycle(_STYLES)):
         steps = range(1, len(values) + 1)
-        lines += axes.plot(
-            steps, values, style, color=colour, markersize=4, markevery=-(-len(steps) // 25)
-        )
+        marks = {"markersize": 4, "markevery": -(-len(steps) // 25)}
+        lines += axes.plot(steps, values, style, color=colour, **marks)
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.locator_params(axis="x", integer=True)
     axes.grid(color="0.9")
@@ -130,32 +120,25 @@ def _plot(axes: Any, x_label: str, y_label: str, curves: dict[str, Sequence[floa
         axes.legend(lines, curves, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
 
 
-def _cell(member: dict[str, Any]) -> Cell:
-    return genotypes.parse(member["genotype"], any_operation=True)
-
-
-def _diversity(population: list[dict[str, Any]]) -> float:
-    cells = [genotypes.connections(_cell(member)) for member in population]
+def _diversity(population: _Records) -> float:
+    cells = [genotypes.connections(Member.read(member).cell) for member in population]
     return float(novelty.novelty(cells, [], k=len(cells)).mean())
 
 
-def draw_search(history: list[dict[str, Any]], path: str | Path) -> None:
+def draw_search(history: _Records, path: str | Path) -> None:
     """Fitness, and the mean dissimilarity between members, by generation."""
     populations = [line["population"] for line in history]
     fitness = np.array([[member["fitness"] for member in members] for members in populations])
     figure = _figure(9, 3.2)
     left, right = figure.subplots(1, 2)
     _plot(left, "generation", "fitness", {"best": fitness.max(1), "mean": fitness.mean(1)})
-    _plot(
-        right, "generation", "diversity (mean dissimilarity)", {"": [*map(_diversity, populations)]}
-    )
+    diversity = list(map(_diversity, populations))
+    _plot(right, "generation", "diversity (mean dissimilarity)", {"": diversity})
     right.set_ylim(0, 1)
     _save(figure, path)
 
 
-def draw_front(
-    population: list[dict[str, Any]], front: list[dict[str, Any]], path: str | Path
-) -> None:
+def draw_front(population: _Records, front: _Records, path: str | Path) -> None:
     """The last population and its numbered front: fitness against each of the other measures."""
     names = [name for name in front[0] if name not in ("genotype", "fitness")]
     figure = _figure(4.5 * len(names), 3.8)
@@ -179,21 +162,18 @@ def draw_front(
     _save(figure, path)
 
 
-def draw_training(history: list[dict[str, Any]], path: str | Path) -> None:
+def draw_training(history: _Records, path: str | Path) -> None:
     figure = _figure(9, 3.2)
     left, right = figure.subplots(1, 2)
     _plot(left, "epoch", "training loss", {"loss": [line["loss"] for line in history]})
     labels = {"top1": "test top-1", "top5": "test top-5", "val_top1": "val top-1"}
-    curves: Any = {
-        label: [line.get(key, np.nan) for line in history]
-        for key, label in labels.items()
-        if key in history[-1]
-    }
+    keys = filter(history[-1].__contains__, labels)
+    curves: Any = {labels[key]: [line.get(key, np.nan) for line in history] for key in keys}
     _plot(right, "epoch", "accuracy (%)" if len(curves) > 1 else "test accuracy (%)", curves)
     _save(figure, path)
 
 
-def _draw_confusion(confusion: list[list[int]], classes: list[str], path: str | Path) -> None:
+def draw_confusion(confusion: list[list[int]], classes: list[str], path: str | Path) -> None:
     """A row for each true class, shaded by its shares. Counts and names show where they fit."""
     counts, side = np.array(confusion), min(12, 2.5 + 0.45 * len(classes))
     shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
@@ -221,29 +201,27 @@ def draw_comparison(runs: dict[str, list[list[float]]], y_label: str, path: str 
     for seeds, (_, colour) in zip(runs.values(), itertools.cycle(_STYLES)):
         mean, deviation = np.mean(seeds, 0), np.std(seeds, 0, ddof=min(1, len(seeds) - 1))
         steps = range(1, len(mean) + 1)
-        axes.fill_between(
-            steps, mean - deviation, mean + deviation, color=colour, alpha=0.12, linewidth=0
-        )
+        axes.fill_between(steps, mean - deviation, mean + deviation, color=colour, alpha=0.12, lw=0)
     _save(figure, path)
 
 
 def draw_run(folder: Path) -> None:
     """All the pictures of a search or a training, finished or not."""
-    history = utils.read_history(folder)
-    result = utils.read_json(path) if (path := folder / "result.json").exists() else {}
+    history = storage.read_history(folder)
+    result = storage.read_json(path) if (path := folder / "result.json").exists() else {}
     if "population" in history[0]:
         draw_search(history, folder / "search.png")
     else:
         draw_training(history, folder / "training.png")
     if result:
-        draw_cell(_cell(result), folder / "cell.png")
+        draw_cell(Member.read(result).cell, folder / "cell.png")
     if "front" in result and result["front"][0].keys() - {"genotype", "fitness"}:
         draw_front(history[-1]["population"], result["front"], folder / "front.png")
 
 
 def _draw_runs(folders: list[str], path: str) -> None:
     """The searches' best fitness by generation, or the trainings' test accuracy by epoch."""
-    histories = {folder: utils.read_history(_run_folder(folder)) for folder in folders}
+    histories = {folder: storage.read_history(_run_folder(folder)) for folder in folders}
     searches = ["population" in history[0] for history in histories.values()]
     if any(searches) != all(searches):
         raise UserError("one picture compares searches, or trainings, but not both")
@@ -265,7 +243,7 @@ def _run_folder(name: str) -> Path:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with utils.one_line_errors():
+    with messages.one_line_errors():
         parser = Parser(__doc__)
         parser.add_argument("source", help="a cell, as --arch takes it, or a run's folder")
         parser.add_argument("more", nargs="*", help="any further runs, and a .png, .svg or .pdf")

@@ -6,16 +6,16 @@ import torch
 from torch import nn
 
 import parallel
-import utils
 from backends import check, threads
 from backends.cpu import Cpu
 from backends.cuda import Cuda
 from backends.plain import Backend, Work
+from runtime import say
 
 __all__ = ["Backend", "Work", "choose"]
 
 
-def _fastest(device: torch.device) -> type[Backend]:
+def fastest(device: torch.device) -> type[Backend]:
     return Cuda if device.type == "cuda" else Cpu
 
 
@@ -25,12 +25,12 @@ def choose(net: nn.Module, work: Work, asked: str = "auto") -> Backend:
         threads.sleep_when_crowded()
     if asked == "plain":
         return Backend(net, work)
-    kind = _fastest(work.device)
+    kind = fastest(work.device)
     if work.device.type == "meta" or not (why := _fault(kind, net, work)):  # meta has no values
         return kind(net, work)
     work = replace(work, without=frozenset(kind.PARTS))
     if not kind.PARTS or (why := _fault(kind, net, work)):
-        utils.say(f"note: the fast path fails on {work.device} ({why}); using --backend plain")
+        say(f"note: the fast path fails on {work.device} ({why}); using --backend plain")
         return Backend(net, work)
     for part in kind.PARTS:  # each comes back if it passes, together with those before it
         with_it = replace(work, without=work.without - {part})

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import utils
 from backends.plain import Backend, Work
+from runtime import messages
 
 # Relative errors. Rounding flips a few ReLUs, which moves the gradients.
 LIMITS = {"logits": 1e-3, "gradients": 5e-2, "scored logits": 5e-2}
@@ -29,7 +29,7 @@ def fault(kind: type[Backend], net: nn.Module, work: Work) -> str | None:
                 hint = "; --no_amp avoids that" if what.endswith(_IN_HALF) else ""
                 return f"its {what} are off by {100 * error:.3g} %{hint}"
     except Exception as error:  # from a compiler, a driver or a recording: it can be anything
-        return utils._first_line(error)
+        return messages.first_line(error)
     return None
 
 
@@ -99,18 +99,15 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
     if work.bn == "frozen":  # no running statistics carry over from the earlier batches
         batches = batches[-backend.calls_to_replay :]
     # The heads' gradients are so large that they would hide a fault in the cells'.
-    parameters = [
-        p
-        for name, p in backend.named_parameters()
-        if p.requires_grad and "classifier" not in name and "auxiliary_head" not in name
-    ]
+    heads = "classifier", "auxiliary_head"
+    named = ((name, p) for name, p in backend.named_parameters() if p.requires_grad)
+    parameters = [p for name, p in named if not any(head in name for head in heads)]
 
     def logits(*batch: Tensor) -> Tensor:
         with work.autocast():
             heads: Any = backend(*batch)
-        return (
-            heads if work.gene_shape else torch.cat([x for x in heads if x is not None])
-        ).float()
+        x = heads if work.gene_shape else torch.cat([x for x in heads if x is not None])
+        return x.float()
 
     def with_gradients(*batch: Tensor) -> tuple[Tensor, Tensor]:
         x = logits(*batch)

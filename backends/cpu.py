@@ -40,11 +40,8 @@ class Cpu(Backend):
         }
         if work.device.type == "cpu":
             _keep_freed_memory()
-            self.parts |= {
-                op: functools.partial(_chain, op, kind)
-                for op in net.modules()
-                if (kind := plan.kind(op)) in _CHAINS
-            }
+            chains = (op for op in net.modules() if plan.kind(op) in _CHAINS)
+            self.parts |= {op: functools.partial(_chain, op, plan.kind(op)) for op in chains}
             bns = (bn for bn in net.modules() if type(bn) is nn.BatchNorm2d and plan.is_usual(bn))
             self.parts |= {bn: functools.partial(_normalise, bn=bn) for bn in bns}
 
@@ -102,12 +99,7 @@ def _mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
 
 
 def _chain(
-    op: Any,
-    kind: Kind,
-    x: Tensor,
-    rectified: Tensor | None = None,
-    weight: Tensor | None = None,
-    node: Tensor | None = None,
+    op: Any, kind: Kind, x: Tensor, rectified: Any = None, weight: Any = None, node: Any = None
 ) -> Tensor:
     """op(x), or node + weight * op(x), for an operation that runs from a ReLU to a BN."""
     _, *layers, last_bn = op.op

@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-import utils
 from backends import folded, merged, plan, replay
 from backends.cpu import Cpu
 from backends.plain import Scorer, Work
+from runtime import messages
 
 _GRAPHS, _MERGED, _TRITON = "CUDA graphs", "the merged pass", "the Triton scorer"
 
@@ -36,14 +36,10 @@ class Cuda(Cpu):
         self.standard = bool(self.plans) and all(one.space for one in self.plans.values())
         self.records = _GRAPHS not in work.without
         self.merges = self.standard and _MERGED not in work.without
-        self.fuses = (
-            self.standard
-            and _TRITON not in work.without
-            and work.dtype != torch.float32
-            and work.bn != "batch"
-            # On older GPUs, Triton uses no tensor cores and spills registers.
-            and torch.cuda.get_device_capability(work.device) >= (8, 0)
-        )
+        suits = self.standard and work.dtype != torch.float32 and work.bn != "batch"
+        # On older GPUs, Triton uses no tensor cores and spills registers.
+        suits = suits and torch.cuda.get_device_capability(work.device) >= (8, 0)
+        self.fuses = suits and _TRITON not in work.without
         # Folded BN subtracts large numbers, for which bfloat16 has too few digits.
         self.scoring = work if work.dtype == torch.float32 else replace(work, dtype=torch.float16)
         self.settle, self.by_torch = self.replayed(self._calibrate), self.replayed(self._by_torch)
@@ -109,7 +105,7 @@ class Cuda(Cpu):
             raise error
         torch.cuda.synchronize()  # which raises if the error has left the GPU unusable
         self.records = False
-        self.report_loss(_GRAPHS, utils._first_line(error))
+        self.report_loss(_GRAPHS, messages.first_line(error))
 
     def scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=torch.float32, device=self.work.device)

@@ -14,20 +14,8 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor, nn
 
-from backends import fused_kernels, plan
-from backends.merged import (
-    CONV_1X1,
-    CONV_3X3,
-    DIL,
-    MAX,
-    MEAN,
-    MEAN_201,
-    SEP,
-    SKIP,
-    SKIP_201,
-    even_sides,
-    halving_kernel,
-)
+from backends import fused_kernels, merged, plan
+from backends.merged import CONV_1X1, CONV_3X3, DIL, MAX, MEAN, MEAN_201, SEP, SKIP, SKIP_201
 from backends.plan import Plan
 from operations import FactorizedReduce
 
@@ -80,7 +68,7 @@ def _per_node(shift: Tensor, plan: Plan) -> Tensor:
 def _fold_input(op: Any, nodes: int) -> tuple[Tensor, Tensor]:
     """`nodes`: how many the input joins, each of them padded; 0 for the stem's output."""
     if type(op) is FactorizedReduce:
-        kernel, (scale, shift) = halving_kernel([op]), _linear([op.bn])
+        kernel, (scale, shift) = merged.halving_kernel([op]), _linear([op.bn])
     else:
         kernel, (scale, shift) = op.op[1].weight, _linear([op.op[2]])
     kernel = kernel * scale.view(-1, 1, 1, 1)
@@ -112,11 +100,10 @@ def _fold_darts(cell: Any, plan: Plan, weights: Tensor, depth: int) -> _Darts:
             stacked[edge, 7, :, half:] = op.conv_2.weight.flatten(1).T * scale[:, half:]
             bias[edge] += shift[0]
     nodes = len(plan.targets)
+    inputs = [_fold_input(cell.preprocess0, nodes if depth > 1 else 0)]
+    inputs += [_fold_input(cell.preprocess1, nodes if depth > 0 else 0)]
     return _Darts(
-        [
-            _fold_input(cell.preprocess0, nodes if depth > 1 else 0),
-            _fold_input(cell.preprocess1, nodes if depth > 0 else 0),
-        ],
+        inputs,
         _padded(torch.stack(taps, 1), -1).half().contiguous(),
         _padded(stacked, -2, -1).half().contiguous(),
         _padded(torch.stack(shifts[:2], 1), -1).contiguous(),
@@ -169,7 +156,8 @@ def _darts_cell(cell: _Darts, s0: Tensor, s1: Tensor, floor: float) -> Tensor:
         if kernel.shape[-1] == 1:
             torch.addmm(shift, x.flatten(0, 2), kernel.flatten(1).T, out=slot)
         else:
-            x = F.conv2d(even_sides(x.permute(0, 3, 1, 2)), kernel, None, 2).permute(0, 2, 3, 1)
+            x = merged.even_sides(x.permute(0, 3, 1, 2))
+            x = F.conv2d(x, kernel, None, 2).permute(0, 2, 3, 1)
             torch.add(x, shift, out=slot.view(x.shape))
     halved, joined = s1.new_empty(2 * (nodes + 1), pixels, C), s1.new_empty(N, H, W, nodes * C)
     edge = 0

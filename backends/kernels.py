@@ -36,9 +36,7 @@ def _library(narrow: bool = False) -> ctypes.CDLL | None:
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(built)
         except (OSError, subprocess.CalledProcessError):
-            notice = (
-                f"note: no C compiler with OpenMP (CC={compiler}); using torch's slower kernels"
-            )
+            notice = f"note: no C compiler with OpenMP (CC={compiler}); using torch's kernels"
             print(notice, file=sys.stderr)
             return None
 

@@ -136,7 +136,7 @@ def _averaging(
 
 
 def _average(x: Tensor, stride: int) -> Tensor:
-    """operations._AvgPool, with its constants kept from call to call."""
+    """operations.AvgPool, with its constants kept from call to call."""
     ones, share = _averaging(x.shape[1:], stride, x.dtype, x.device)
     return F.conv2d(x, ones, None, stride, 1, 1, x.shape[1]) * share
 

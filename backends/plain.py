@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-import utils
+from runtime import say
 
 Scorer = Callable[[Tensor], Tensor]  # one candidate's logits for a batch of images
 _CALIBRATION_BATCH = 16
@@ -74,7 +74,7 @@ class Backend(nn.Module):
 
     @classmethod
     def report_loss(cls, part: str, why: str) -> None:
-        utils.say(f"note: going on without {part} ({why}), so {cls.PARTS[part]}.")
+        say(f"note: going on without {part} ({why}), so {cls.PARTS[part]}.")
 
     def network(self) -> nn.Module:
         """The network, or a twin of it for one pass."""

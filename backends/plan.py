@@ -47,7 +47,7 @@ def kind(op: nn.Module) -> Kind:
     if type(op) is nn.MaxPool2d:
         window = op.kernel_size, op.padding, op.dilation, op.ceil_mode
         return "max" if window == (3, 1, 1, False) else "other"
-    if type(op) is operations._AvgPool or type(op) is nn.AvgPool2d:
+    if type(op) is operations.AvgPool or type(op) is nn.AvgPool2d:
         usual = (op.kernel_size, op.padding, op.ceil_mode) == (3, 1, False)
         return "mean" if usual and not (op.count_include_pad or op.divisor_override) else "other"
     if type(op) is nn.Sequential and [type(layer) for layer in op][1:] == [nn.BatchNorm2d]:

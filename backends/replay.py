@@ -4,19 +4,14 @@ import contextlib
 import gc
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 EAGER_CALLS = 2
 _MOST_GRAPHS = 2  # a whole batch's, and the short last one's
-
-
-class _Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    slots: list[Tensor]
-    output: Any
+_Recording = tuple[torch.cuda.CUDAGraph, list[Tensor], Any]  # a graph, its inputs and its output
 
 
 class Replayed:
@@ -70,9 +65,9 @@ class Replayed:
     def _record(self, work: Callable[..., Any], *inputs: Tensor) -> _Recording:
         gc.collect()  # an old graph must not be freed in the middle of a recording
         graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
-        pool = next((other.graph.pool() for other in self.recordings.values()), None)
+        pool = next((other.pool() for other, *_ in self.recordings.values()), None)
         with (
             torch.cuda.stream(torch.cuda.current_stream()),  # which a failure would not restore
             torch.cuda.graph(graph, pool=pool, stream=self.stream),
         ):
-            return _Recording(graph, slots, work(*slots))
+            return graph, slots, work(*slots)

@@ -25,7 +25,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import backends
 import genotypes
-import learner
 import model
 import operations
 import speed
@@ -34,6 +33,7 @@ import train_imagenet
 import train_search
 import utils
 from backends import check
+from runtime import machine
 from spaces import SPACES
 
 LEARNING = "last loss over first"
@@ -47,8 +47,8 @@ def network(device, kind, width, depth, sides, **more):
         net, more["gene_shape"] = SPACES[kind].supernet(width, 10, depth), SPACES[kind].gene_shape
     else:
         net = getattr(model, kind)(width, 10, depth, True, genotypes.EvNAS_A)
-    work = backends.Work(device, (3, *sides), learner._dtype("auto", device), **more)
-    for what, error in check.errors(backends._fastest(device), net.to(device), work).items():
+    work = backends.Work(device, (3, *sides), machine.choose_dtype("auto", device), **more)
+    for what, error in check.errors(backends.fastest(device), net.to(device), work).items():
         yield what, error, check.LIMITS[what]
 
 
@@ -128,7 +128,7 @@ def two_processes(device, settings):
 def steps(setup, timings):
     """(name, function) in order of importance. A check yields (what, error, limit)."""
     device, toy = setup.device, setup.toy
-    records = backends._fastest(device) is backends.Cuda
+    records = backends.fastest(device) is backends.Cuda
 
     def net(kind, width, depth, sides, **more):
         size = (8, 1 if kind == "nb201" else 3, (16, 16)) if toy else (width, depth, sides)

@@ -132,13 +132,13 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
         "torch.cuda.get_device_capability": lambda device: capability,
         "torch.cuda.is_bf16_supported": lambda **_: True,
         "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
-        "utils.say": lambda text: None,
     }
     imagenet = "imagenet" in command
     classes, side = (1000, 224) if imagenet else (10, 32)
     spec = image_data.Spec([*map(str, range(classes))], (3, side, side), [0] * 3, [1] * 3)
     data = image_data.Data(spec, dict.fromkeys(("train", "val", "test"), Noise(10_000, spec)), "")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(None))  # an epoch here has one batch
         for name, stand_in in stand_ins.items():
             stack.enter_context(mock.patch(name, stand_in))
         if "search" in command:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 # How people spell their splits. "eval" is val or, where that is taken, test.
 _SPELLINGS = {
     "train": "train|training",

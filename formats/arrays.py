@@ -11,7 +11,7 @@ import numpy as np
 
 import formats
 from formats import Found
-from utils import UserError
+from runtime import UserError
 
 _ROLES = {
     "y": {"y", "label", "labels", "target", "targets"},
@@ -90,9 +90,8 @@ def _names(where: Path, names: list[str]) -> dict[str, dict[str, str]]:
         if role := next((role for role, forms in _ROLES.items() if words & forms), None):
             candidates.setdefault((formats.split_of(name) or "", role), []).append(name)
     if ("train", "x") not in candidates:  # a bare x and y
-        candidates = {
-            ("train", role): x for (split, role), x in candidates.items() if not split
-        } | candidates
+        bare = {("train", role): x for (split, role), x in candidates.items() if not split}
+        candidates = bare | candidates
     splits: dict[str, dict[str, str]] = {}
     for (split, role), found in candidates.items():
         found.sort(key=lambda name: (name.lower() != f"{role}_{split}", len(formats.words(name))))

@@ -1,12 +1,11 @@
-"""The layouts in which folders of images are distributed. `_LAYOUTS` is the table of them."""
+"""The layouts in which folders of images are distributed. `LAYOUTS` is the table of them."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import formats
 from formats import Found, arrays, labels
 from formats.tree import Folder, is_image
-from utils import UserError
+from runtime import UserError
 
 _Listing = tuple[list[str], list[str]]  # paths, and their classes
 _Splits = dict[str, _Listing]
@@ -49,9 +48,8 @@ def _split_folders(root: Folder) -> dict[str, Folder]:
     count = sum(map(len, candidates.values()))
     plain_train = any(one.name.lower() == "train" and one.filled for one in root.filled)
     # Among classes, a lone train/ without folders holds pictures of trains.
-    if not (
-        count == len(root.filled) or plain_train or ("train" in candidates and len(candidates) > 1)
-    ):
+    several = "train" in candidates and len(candidates) > 1
+    if not (count == len(root.filled) or plain_train or several):
         return {}
     found = {}
     for split, folders in candidates.items():
@@ -81,9 +79,8 @@ def _splits_of_classes(root: Folder) -> _Splits:
     splits: _Splits = {}
     for split, folder in _split_folders(root).items():
         inner, known = _unwrapped(folder), set(splits.get("train", ([], []))[1])
-        unsorted = (
-            known and len(inner.filled) < 2 and known.isdisjoint(x.name for x in inner.filled)
-        )
+        names = [one.name for one in inner.filled]
+        unsorted = known and len(names) < 2 and known.isdisjoint(names)
         if annotations := folder.ending("_annotations.txt"):
             splits[split] = labels.annotated(folder, annotations[0])
         elif unsorted and split == "val":
@@ -129,17 +126,11 @@ def _plain_classes(root: Folder) -> _Splits:
     return {"train": _classes(root)}
 
 
-_LAYOUTS: list[Callable[[Folder], _Splits]] = [
-    _by_table,
-    _splits_of_classes,
-    _classes_of_splits,
-    _wrapped,
-    _plain_classes,
-]
+LAYOUTS = [_by_table, _splits_of_classes, _classes_of_splits, _wrapped, _plain_classes]
 
 
 def _listing(root: Folder) -> _Splits:
-    return formats.settled(next(splits for layout in _LAYOUTS if (splits := layout(root))))
+    return formats.settled(next(splits for layout in LAYOUTS if (splits := layout(root))))
 
 
 def read(path: Path, memory: float, scale: str | None = None) -> Found:

@@ -1,13 +1,13 @@
 """Images whose classes stand in a table: Kaggle's train.csv, or a labels.csv."""
 
+import itertools
 import os
 import re
 from pathlib import Path
 
 import formats
 from formats import tables, tree
-from formats.tree import Folder
-from utils import UserError
+from runtime import UserError
 
 _LABEL_COLUMNS = """label labels class classid classname category target y
     species breed diagnosis""".split()
@@ -24,7 +24,7 @@ def _key(name: str) -> str:
 class _Images:
     """The images under a folder, by each name that a table might give them."""
 
-    def __init__(self, root: Folder) -> None:
+    def __init__(self, root: tree.Folder) -> None:
         self.root = root
         self.split: dict[str, str | None] = dict.fromkeys(root.images)
         for folder in root.filled:
@@ -72,11 +72,9 @@ def _image_column(
 
 def _label_column(path: Path, header: list[str], image_column: int, known: set[str]) -> int | None:
     """`known` gathers the names of those found, which a test table's must then have."""
-    others = {
-        n: re.sub(r"[\W_]", "", name)
-        for n, name in enumerate(header)
-        if n != image_column and name not in (*tables.INDEX_COLUMNS, *_SPLIT_COLUMNS)
-    }
+    skipped = (*tables.INDEX_COLUMNS, *_SPLIT_COLUMNS)
+    others = {n: re.sub(r"[\W_]", "", x) for n, x in enumerate(header) if x not in skipped}
+    others.pop(image_column, None)
     usual = [n for n, name in others.items() if name in (*_LABEL_COLUMNS, *known)]
     if not usual and formats.split_of(path.stem) == "test":  # as in a competition
         return None
@@ -91,9 +89,7 @@ def _label_column(path: Path, header: list[str], image_column: int, known: set[s
 def _rows(path: Path, images: _Images, known: set[str]) -> list[_Row]:
     lines = tables.read(path)
     # Above the header there may be a title; or there may be no header.
-    lines = lines[
-        next((n for n, (_, x) in enumerate(lines) if sum(map(bool, x)) > 1), len(lines)) :
-    ]
+    lines = list(itertools.dropwhile(lambda line: sum(map(bool, line[1])) < 2, lines))
     if not lines:
         return []
     if any(_key(field) in images.named for field in lines[0][1]):
@@ -119,7 +115,7 @@ def _rows(path: Path, images: _Images, known: set[str]) -> list[_Row]:
     return found
 
 
-def read(root: Folder) -> dict[str, tuple[list[str], list[str]]]:
+def read(root: tree.Folder) -> dict[str, tuple[list[str], list[str]]]:
     """Each split's paths and labels, by the tables in this folder; none if there are none."""
     paths = [p for p in root.ending(".csv", ".tsv") if "submission" not in p.name.lower()]
     if not paths:
@@ -144,7 +140,7 @@ def read(root: Folder) -> dict[str, tuple[list[str], list[str]]]:
     return splits
 
 
-def annotated(folder: Folder, path: Path) -> tuple[list[str], list[str]]:
+def annotated(folder: tree.Folder, path: Path) -> tuple[list[str], list[str]]:
     """Tiny ImageNet's val/: each line of its annotations begins with an image and its class."""
     images, lines = _Images(folder), tables.read(path)
     folder.tables.append(path)

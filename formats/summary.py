@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import utils
+from runtime import say
 
 
 def describe(
@@ -20,18 +20,18 @@ def describe(
     )
     sizes = f"from {smallest} to {largest}" if np.ptp(counts) else f"{counts[0]:,}"
     channels, height, width = shape
-    utils.say(f"data: {name}: {', '.join(splits)}")
-    utils.say(f"  {len(classes)} classes: {names}")
-    utils.say(f"  training images a class: {sizes}")
-    utils.say(f"  {height}x{width} pixels, {channels} channel{'s' if channels > 1 else ''}{note}")
+    say(f"data: {name}: {', '.join(splits)}")
+    say(f"  {len(classes)} classes: {names}")
+    say(f"  training images a class: {sizes}")
+    say(f"  {height}x{width} pixels, {channels} channel{'s' if channels > 1 else ''}{note}")
 
 
 def left_out(unused: list[str], losses: list[str]) -> None:
     if unused:
         more = f"; and {len(unused) - 12} more kinds" if len(unused) > 12 else ""
-        utils.say(f"  left out: {'; '.join(unused[:12])}{more}")
+        say(f"  left out: {'; '.join(unused[:12])}{more}")
     for loss in losses:
-        utils.say(f"  warning: reading leaves out {loss}")
+        say(f"  warning: reading leaves out {loss}")
 
 
 def warn(split: str, images: Iterable[Tensor], mean: list[float], std: list[float]) -> None:
@@ -43,9 +43,9 @@ def warn(split: str, images: Iterable[Tensor], mean: list[float], std: list[floa
     ]
     spread, first, second = np.array(rows).T
     if (blank := np.mean(spread < 0.01)) > 0.02:
-        utils.say(
+        say(
             f"  warning: {blank:.0%} of the {split} images are nearly of one colour "
             "(transparency is laid on white, and colour keeps 8 bits)"
         )
     elif not 1 / 400 < second.mean() - first.mean() ** 2 < 400 or abs(first.mean()) > 10:
-        utils.say(f"  warning: the {split} images' values are on another scale than in training")
+        say(f"  warning: the {split} images' values are on another scale than in training")

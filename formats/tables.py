@@ -6,8 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-import utils
-from utils import UserError
+from runtime import UserError, storage
 
 Line = tuple[int, list[str]]  # its number, and its fields
 INDEX_COLUMNS = ("", "index", "idx", "unnamed: 0", "#")  # row numbers, as pandas adds them
@@ -16,7 +15,7 @@ _FORMULA = r"[=+\-@\t\r]"  # a spreadsheet runs text that begins so, unless a ' 
 
 def read(path: Path) -> list[Line]:
     """The lines that hold anything."""
-    text = utils.read_text(path)
+    text = storage.read_text(path)
     lines = text.splitlines()
     # A spreadsheet's delimiter follows its locale. It is the one that most lines have.
     delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in lines[:100]))
@@ -44,4 +43,4 @@ def write(path: Path, rows: list[dict[str, Any]]) -> None:
     lines = [names, *([row.get(name, "") for name in names] for row in rows)]
     text = io.StringIO()
     csv.writer(text).writerows(map(safe, line) for line in lines)
-    utils.write_atomically(path, text.getvalue().encode())
+    storage.write_atomically(path, text.getvalue().encode())

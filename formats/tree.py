@@ -15,9 +15,8 @@ _HIDDEN = (".", "__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 def text(name: str) -> str:
     """A file's name, with each accent in one form whichever system saved it."""
-    return unicodedata.normalize(
-        "NFC", name.encode(errors="surrogateescape").decode(errors="replace")
-    )
+    readable = name.encode(errors="surrogateescape").decode(errors="replace")
+    return unicodedata.normalize("NFC", readable)
 
 
 def is_image(path: str) -> bool:

@@ -73,7 +73,7 @@ class Stream:
 
 def pretend_cuda(patch, capability=(9, 0)):
     """From now on the CUDA back end is chosen, and runs on the CPU."""
-    patch.setattr(backends, "_fastest", lambda device: backends.Cuda)
+    patch.setattr(backends, "fastest", lambda device: backends.Cuda)
     patch.setattr(backends.kernels, "_library", lambda *_: None)
     patch.setattr(Graph, "replays", 0)
     for name, stand_in in {

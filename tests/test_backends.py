@@ -2,12 +2,10 @@
 
 import copy
 import functools
-import io
 import subprocess
 import sys
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -167,7 +165,7 @@ def test_any_nodes_and_operations(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     names = rng.permutation(list(operations.OPS))[: rng.integers(2, 6)].tolist()
     given = {"space": "darts" if seed < 5 else "nb201", "nodes": 2 + seed % 5, "primitives": names}
-    space = SearchFlags.resolve(given)._space
+    space = SearchFlags.resolve(given).search_space
     torch.manual_seed(seed)
     net = space.supernet(8, 10, 3 if seed < 5 else 1)
     assert_like_plain(net, torch.randn(4, 3, 12, 12), 3 * torch.rand(space.gene_shape))
@@ -296,19 +294,18 @@ def test_folded_follows_every_alpha(space):
     assert "forward" not in vars(net)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_an_accelerated_network_exports_and_takes_float64():
+def test_a_network_stays_plain_after_accelerate_and_after_training_on_the_kernels():
+    """In the first release, both left C calls in it, which neither export nor take float64."""
     torch.manual_seed(0)
-    net, x = model.NetworkCIFAR(16, 10, 3, False, genotypes.EvNAS_A), torch.randn(2, 2, 3, 8, 8)
-    wanted = net.eval()(x[1])[0].detach()
+    net, x = model.NetworkCIFAR(16, 10, 3, False, genotypes.EvNAS_A), torch.randn(2, 3, 8, 8)
     released_kernels.accelerate(net)
-    torch.testing.assert_close(torch.export.export(net, (x[0],)).module()(x[1])[0], wanted)
-    torch.onnx.export(net, (x[0],), file := io.BytesIO(), input_names=["x"], dynamo=False)
-    (logits,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x[1].numpy()})
-    np.testing.assert_allclose(logits, wanted, atol=1e-4)
-    torch.testing.assert_close(net.double()(x[1].double())[0].float(), wanted)
-    with pytest.raises(RuntimeError, match=r"(?i)type"):
-        net(x[1])
+    Cpu(net, WORK)(x)[0].sum().backward()
+    with Dispatched() as seen:
+        wanted = net.eval()(x)[0]
+    convolutions = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d)]
+    used = {id(args[1]) for op, args in seen.calls if op is torch.ops.aten.convolution.default}
+    assert {id(layer.weight) for layer in convolutions} <= used  # torch sees every one of them
+    torch.testing.assert_close(net.double()(x.double())[0].float(), wanted)
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """That the benchmarks run. Their timings are never asserted."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,11 +41,28 @@ def test_the_device_check_fails_or_runs_out_of_time_aloud(monkeypatch, capsys):
     assert "NOT RUN NAS-Bench-201 supernet" in capsys.readouterr().out
 
 
-def test_the_timings_run(capsys):
-    speed.report(speed.Setup(torch.device("cpu"), toy=True), ["nb201", "final", "small", "loader"])
+def test_the_timings_do_the_work_and_report_their_clock(monkeypatch, capsys):
+    """By this clock a pass through a network takes a second, so a rate is its images a pass."""
+    passes, setup = [], speed.Setup(torch.device("cpu"), toy=True)
+
+    def count(module, inputs, output):
+        if isinstance(module, torch.nn.Linear) and module.in_features != 768:  # not the auxiliary
+            passes.append(len(output))
+
+    monkeypatch.setattr("backends.check.fault", lambda *_: None)
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: len(passes)))
+    with torch.nn.modules.module.register_module_forward_hook(count):
+        speed.report(setup, ["nb201", "final", "small"])
     output = capsys.readouterr().out
-    for line in "nb201 scoring", "nb201 training", "final training", "loader":
-        assert line in output
+    for name in "nb201", "final", "small":
+        assert re.search(rf"{name} training .*: 1.0x .* baseline 4 .* evnas 4 ", output)
+    # 32 images in batches of 16; and ours has four more passes, to calibrate.
+    assert re.search(r"nb201 scoring .* baseline 16 .* evnas 5.333 ", output)
+
+
+def test_the_loaders_timing_runs(capsys):
+    speed.loader(speed.Setup(torch.device("cpu"), toy=True))
+    assert re.search(r"loader, 64x48 .* baseline [1-9].* evnas [1-9]", capsys.readouterr().out)
 
 
 def test_a_replayed_race(monkeypatch, capsys):

@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import image_data
-import parallel
 import train_final
 import utils
+from runtime import machine
 from support import SEARCH, TRAIN, image_folder, populations, refusal, start, words
 from train_search import main, search
 
@@ -60,10 +59,10 @@ def test_memory_and_cores_follow_the_jobs_cgroup(files, monkeypatch):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {1, 5, 7})
-    monkeypatch.setitem(parallel._group_limits.__kwdefaults__, "root", Path("nowhere"))
-    assert parallel._cores() == 3
-    monkeypatch.setitem(parallel._group_limits.__kwdefaults__, "root", Path())
-    assert (image_data._memory(torch.device("cpu")), parallel._cores()) == (2500, 1)
+    monkeypatch.setitem(machine._group_limits.__kwdefaults__, "root", Path("nowhere"))
+    assert machine.cores() == 3
+    monkeypatch.setitem(machine._group_limits.__kwdefaults__, "root", Path())
+    assert (machine.memory_for_images(torch.device("cpu")), machine.cores()) == (2500, 1)
 
 
 def test_a_home_folder_an_old_console_and_cmds_quotes(monkeypatch):

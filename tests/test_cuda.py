@@ -26,6 +26,7 @@ import utils
 from backends import Backend, Cuda, Work, merged, plan, replay
 from backends.plain import calibrate
 from check_device import interrupted_and_resumed
+from loops import scoring
 from search_flags import SearchFlags
 from spaces import DARTS, NB201
 from stand_ins import Dispatched, Graph, pretend_cuda
@@ -104,15 +105,17 @@ def test_the_merged_pass_is_the_plain_one(space, width, sides):
     assert_merged_is_plain(net, torch.randn(3, 3, *sides), 3 * torch.rand(space.gene_shape))
 
 
-@spaces
-@pytest.mark.parametrize(("width", "sides"), SIZES)
+@pytest.mark.parametrize(
+    ("space", "width", "sides"),
+    [*((NB201, *size) for size in SIZES), (DARTS, 8, (11, 14)), (DARTS, 24, (8, 8))],
+)
 def test_the_triton_scorer_is_the_plain_one(fused, space, width, sides, monkeypatch):
     if width == 24:  # as for much wider networks, whose matrices are taken in parts
         monkeypatch.setattr(fused, "_MATRIX", 64 * 128)
-    if space is DARTS and width != 16:  # the interpreter's time goes by the edges
-        space = SearchFlags.resolve({"nodes": 2})._space
+    if space is DARTS:  # the interpreter's time goes by the edges
+        space = SearchFlags.resolve({"nodes": 3 if width == 8 else 2}).search_space
     torch.manual_seed(0)
-    net = space.supernet(width, 10, 1 if space is NB201 else 3)
+    net = space.supernet(width, 10, 1 if space is NB201 else 3 if width == 8 else 2)
     images, alpha = torch.randn(6, 3, *sides), 3 * torch.rand(space.gene_shape)
     assert_fused_is_plain(fused, net, images, alpha, count=2 if width == 8 else 1)
 
@@ -176,7 +179,7 @@ def test_how_many_operations_are_dispatched(fused, space, step, batch, monkeypat
     run = scorer(space=space, layers=8, num_cells=5, init_channels=16, precision="float16")
     run.learner.scaler = torch.amp.GradScaler("cpu", enabled=False)  # as in bfloat16
     images, alpha, one = run.calibration[:2], torch.rand(run.space.gene_shape), torch.ones(())
-    train = partial(run.learner._step_for(run._loss, True), 0 * one, alpha, one, images)
+    train = partial(run.learner.step_for(run._loss, True), 0 * one, alpha, one, images)
     logits_of = run.backend.scorer(alpha, images)
     with Dispatched() as scoring:
         logits_of(images)
@@ -220,7 +223,7 @@ def eagerly(run, settings, monkeypatch):
 @pytest.mark.parametrize("name", RUNS)
 def test_a_replayed_and_resumed_run_is_the_eager_one(name, monkeypatch, capsys):
     run, settings = RUNS[name]
-    monkeypatch.setattr(fitness, "_RACE_LEAST", 10)
+    monkeypatch.setattr(scoring, "_RACE_LEAST", 10)
     monkeypatch.setattr(backends.check, "fault", lambda *_: None)  # it has its own tests
     eager = eagerly(run, settings, monkeypatch)
     assert Graph.replays == 0
@@ -234,16 +237,15 @@ def test_a_replayed_and_resumed_run_is_the_eager_one(name, monkeypatch, capsys):
 
 
 def test_the_stand_in_catches_a_rate_passed_as_a_float(monkeypatch):
-    def step_for(self, loss_of, replay):
-        def step(*inputs):
-            return self._step(partial(self._gradients, loss_of), rates[-1], *inputs)
-
-        replayed = self._replayed.setdefault(loss_of, self.backend.replayed(step))
+    def step_for(self, loss_of, replay, right=learner.Learner.step_for):
+        step = right(self, loss_of, False)
+        baked = self.backend.replayed(lambda *inputs: step(rates[-1], *inputs))
+        replayed = self._built.setdefault("baked", baked)
         return lambda rate, *inputs: rates.append(float(rate)) or replayed(*inputs)
 
     rates = []
     run, settings = train_final.train, TRAIN | {"arch": CELL_201, "epochs": 2}
-    monkeypatch.setattr(learner.Learner, "_step_for", step_for)
+    monkeypatch.setattr(learner.Learner, "step_for", step_for)
     eager, replayed = eagerly(run, settings, monkeypatch), run(**settings)["folder"]
     first, second = (utils.read_history(Path(folder)) for folder in (eager, replayed))
     assert first[0]["loss"] == second[0]["loss"]  # the rate has not changed yet
@@ -257,7 +259,7 @@ def test_the_all_reduce_stays_outside_the_recording(monkeypatch):
 
     for name, stand_in in ("world_size", lambda: 2), ("total", total), ("copy_from_main", list):
         monkeypatch.setattr(f"parallel.{name}", stand_in)
-    monkeypatch.setattr("parallel._gather", lambda value: [value] * 2)
+    monkeypatch.setattr("parallel.gather", lambda value: [value] * 2)
     for name in "process_group", "main_first":
         monkeypatch.setattr(f"parallel.{name}", contextlib.nullcontext)
     # Steps of 10 and of 9 images both give the first process 5, but divide the loss differently.
@@ -298,14 +300,15 @@ def test_a_candidate_that_overflows_is_scored_in_float32(fused):
     for run in ours, plain:
         run.net.stem[1].weight.data.fill_(1e6)
     alpha = torch.rand(6, 5)
-    assert not ours._count(ours.backend, alpha, 0, 8)[1]
+    with torch.no_grad():
+        assert not ours.backend.scorer(alpha, ours.calibration)(ours.calibration).isfinite().all()
     assert ours.count_correct(alpha, 0, 40) == plain.count_correct(alpha, 0, 40) > 0
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_triton_scorer_shows_an_overflow_in_an_early_cell(fused):
     torch.manual_seed(0)
-    net, alpha = model_search.Network(16, 10, 3, nodes=2), torch.rand(2, 5, 8)
+    net, alpha = model_search.Network(16, 10, 2, nodes=2), torch.rand(2, 5, 8)
     images = torch.randn(16, 3, 8, 8).contiguous(memory_format=torch.channels_last)
     calibrate(net, images, alpha)
     logits = fused.score(net, fused.fold(net, plan.plans(net), alpha), 3e4 * images[:1])

@@ -14,6 +14,7 @@ import train_final
 import train_imagenet
 import train_search
 from flags import DataFlags
+from runtime import machine
 from support import SEARCH, TRAIN, image_folder, refusal, words
 
 CPU = torch.device("cpu")
@@ -208,7 +209,7 @@ def test_bad_data_is_named_before_training(script, make, cause):
 
 def test_a_set_too_large_is_refused_with_settings_that_fit(monkeypatch):
     image_folder("set", count=20, shape=(40, 40, 3))
-    monkeypatch.setattr(image_data, "_memory", lambda device: 50_000)
+    monkeypatch.setattr(machine, "memory_for_images", lambda device: 50_000)
     message = refusal(train_final.main, "--dataset", "set").rstrip(".").split()
     for name in "image_size", "max_images":
         splits = load("set", **{name: int(message[message.index(f"--{name}") + 1])}).splits

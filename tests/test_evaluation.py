@@ -14,12 +14,12 @@ import checkpoints
 import evaluate
 import genotypes
 import image_data
-import learner
 import model
 import train_final
 import trainer
 import utils
 from flags import DataFlags
+from loops import testing
 from support import CELL_201, TRAIN, image_folder, refusal, weights
 from train_final import train
 
@@ -34,7 +34,7 @@ def count_tested(**settings):
 
 
 def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last(monkeypatch):
-    def scripted(net, images, batch_size, outcomes=learner._outcomes):
+    def scripted(net, images, batch_size, outcomes=testing.outcomes):
         found = outcomes(net, images, batch_size)
         if len(images) == 10:  # val
             found.predicted[:] = np.where(np.arange(10) < right.pop(0), found.labels, -1)
@@ -50,7 +50,7 @@ def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last
     for split, count in ("train", 10), ("val", 5), ("test", 3):
         image_folder(f"set/{split}", count=count)
     right, stops, states = [3, 9, 5, 4] * 2, [1, 1, 0], []
-    monkeypatch.setattr(learner, "_outcomes", scripted)
+    monkeypatch.setattr(testing, "outcomes", scripted)
     monkeypatch.setattr(trainer.Trainer, "epoch", epoch)
     settings = SMALL | {"dataset": "set", "epochs": 4}
     with pytest.raises(KeyboardInterrupt):

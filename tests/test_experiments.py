@@ -15,6 +15,8 @@ import genotypes
 import train_search
 import utils
 import visualize
+from evaluation import comparison, searches, series
+from search_flags import SearchFlags
 from support import (
     CELL_201,
     SEARCH,
@@ -112,9 +114,7 @@ def test_a_killed_experiment_repeats_no_finished_run():
 
 def test_a_demo_reduces_the_trainings_too(monkeypatch):
     asked = []
-    monkeypatch.setattr(
-        experiment, "train", lambda **x: asked.append(x) or {"top1": 1, "params": 1}
-    )
+    monkeypatch.setattr(searches, "train", lambda **x: asked.append(x) or {"top1": 1, "params": 1})
     experiment.main(["sweep_k", "--preset", "demo", "--seeds", "0", *TOY, "--final_channels", "4"])
     assert [(x["epochs"], x["num_cells"], x["init_channels"]) for x in asked] == [(4, 1, 4)] * 3
 
@@ -136,9 +136,7 @@ def test_a_csv_row_for_each_run_and_settings_without_effect():
 def test_quoted_settings():
     assert "use --seeds" in refusal(experiment.main, "custom", "--settings", "--seed 1", "--seed 2")
     assert "quote open" in refusal(experiment.main, "custom", "--settings", "--dataset Bob's")
-    found = experiment._flags(
-        experiment.SearchFlags, r'''--dataset C:\new\#1 --data "D:\Bob's a"''', ""
-    )
+    found = series.quoted_flags(SearchFlags, r'''--dataset C:\new\#1 --data "D:\Bob's a"''', "")
     assert found == {"dataset": r"C:\new\#1", "data": r"D:\Bob's a"}
 
 
@@ -190,7 +188,7 @@ def test_the_noise_is_that_of_students_test(seeds):
     interval = scipy.stats.ttest_ind(first, second).confidence_interval()
     second += first.mean() - second.mean()
     for share, verdict in (0.95, "within"), (1.05, "beyond"):
-        assert verdict in experiment._lead(first + share * np.ptp(interval) / 2, second)
+        assert verdict in comparison._lead(first + share * np.ptp(interval) / 2, second)
 
 
 @pytest.mark.pictures
@@ -214,7 +212,7 @@ def test_runs_draw_their_own_pictures():
 def test_users_text_stays_text():
     visualize.draw_comparison({r"$\broken{$": [[1, 2]], "_b": [[2, 1]]}, "$y$", "c.svg")
     assert r"$\broken{$" in Path("c.svg").read_text() and "_b" in Path("c.svg").read_text()
-    assert r"| a\|\<b\> |" in experiment._tabulate({"a|<b>": [{"x": 1}]})
+    assert r"| a\|\<b\> |" in series._tabulate({"a|<b>": [{"x": 1}]})
 
 
 @pytest.mark.pictures

@@ -12,9 +12,9 @@ import torch
 
 import genotypes
 import model
-import ranking
 import train_final
 import utils
+from selection.trials import Trials
 from support import SEARCH, TRAIN, finish, populations, refusal, start, words
 from train_search import main, search
 
@@ -102,7 +102,7 @@ def test_the_fast_pick_stays_to_the_end_and_yields_only_to_a_margin(
         place = finals.finalists.index(member)
         return [9 - place, 50 + lead * place / 7 + seed % 2]
 
-    monkeypatch.setattr(ranking._Finals, "_train", trained)
+    monkeypatch.setattr(Trials, "_train", trained)
     found = search(**OWN | {"preset": preset, "algo": "nevonas", "finalists": 8, "max_images": 400})
     fast, by_cell = found["front"][0]["genotype"], {m["genotype"]: m for m in found["finalists"]}
     assert (found["genotype"] != fast) == replaced
@@ -117,10 +117,10 @@ def test_the_fast_pick_stays_to_the_end_and_yields_only_to_a_margin(
 def test_a_light_cell_needs_a_wider_margin_in_a_shrunk_network(madds, light, replaced, monkeypatch):
     def trained(finals, member, seed, steps):  # a lead of two standard errors of 80 images
         fast = member is finals.finalists[0]
-        member["params"] = 50 if light and not fast else 100
+        member.figures["params"] = 50 if light and not fast else 100
         return [1, 39 if fast else 50]
 
-    monkeypatch.setattr(ranking._Finals, "_train", trained)
+    monkeypatch.setattr(Trials, "_train", trained)
     final = {"image_size": 16, "final_channels": 16}
     found = search(**OWN | final | {"max_images": 400, "finalist_madds": madds})
     assert ("is replaced" in found["verdict"]) == replaced
@@ -133,11 +133,11 @@ def test_a_cut_goes_by_all_rounds_and_no_training_is_repeated(monkeypatch, capsy
         calls.append((place := finals.finalists.index(member), seed))
         return [[[0, 3, 1, 1], [0, 1, 2, 2], [0] * 4][min(seed, 2)][place] if place < 4 else 9, 50]
 
-    monkeypatch.setattr(ranking._Finals, "_train", trained)
+    monkeypatch.setattr(Trials, "_train", trained)
     search(**OWN | {"finalists": 8, "max_images": 400})
     assert {place for place, seed in calls if seed == 4} == {0, 2}
     assert len(calls) == len(set(calls)) == 8 + 4 + 2 * 3
-    assert "; 0 s left\n\n" in capsys.readouterr().out
+    assert "; 0 s left in this round\n\n" in capsys.readouterr().out
 
 
 def test_where_seeds_disagree_the_last_rounds_get_more_of_them(monkeypatch):
@@ -148,7 +148,7 @@ def test_where_seeds_disagree_the_last_rounds_get_more_of_them(monkeypatch):
         late = place == 3 and seed > 2
         return [-9 if late else place, 30 + 48 * late + 20 * (seed % 2)]
 
-    monkeypatch.setattr(ranking._Finals, "_train", trained)
+    monkeypatch.setattr(Trials, "_train", trained)
     found = search(**OWN | {"finalists": 15, "pop_size": 20, "max_images": 400})
     assert [member["seeds"] for member in found["finalists"][:5]] == [6, 6, 3, 3, 1]
     assert found["val_top1"] == 80 and "is replaced" in found["verdict"]
@@ -156,7 +156,7 @@ def test_where_seeds_disagree_the_last_rounds_get_more_of_them(monkeypatch):
 
 
 def test_nobody_leaves_while_all_are_at_chance(monkeypatch):
-    monkeypatch.setattr(ranking._Finals, "_train", lambda *_: [2.3, 10.0])
+    monkeypatch.setattr(Trials, "_train", lambda *_: [2.3, 10.0])
     found = search(**OWN | {"finalists": 8})
     assert sorted(member["steps"] for member in found["finalists"]) == [4] * 6 + [8] * 2
 

@@ -39,7 +39,7 @@ def test_the_graphs_share_a_pool_and_no_eager_step_runs_beside_it():
     beside, step = [], replay.Replayed(work, None)
     for size in [96, 96, 96, 96, 80] * 4:
         assert torch.equal(step(torch.ones(size)), torch.full((size,), 2.0))
-    first, second = (one.graph for one in step.recordings.values())
+    first, second = (graph for graph, *_ in step.recordings.values())
     assert first.pool() is second.pool() and not any(beside)
 
 

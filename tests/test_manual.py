@@ -69,7 +69,7 @@ def test_commands(page, monkeypatch):
     monkeypatch.setattr("visualize.draw_search", lambda history, path: None)  # slow, and many
     monkeypatch.setattr("visualize.draw_training", lambda history, path: None)
     if page.name == "papers.md":  # its experiments check their flags here, and run elsewhere
-        monkeypatch.setattr("experiment._Experiment.run", lambda experiment, argv: None)
+        monkeypatch.setattr("evaluation.series.Experiment.run", lambda experiment, argv: None)
     image_folder("my_images", ["cat", "dog"], count=10)
     cells = map(genotypes.Genotype201, itertools.product(genotypes.PRIMITIVES_201, repeat=6))
     rows = "".join(f"{cell},{n % 97}\n" for n, cell in enumerate(cells))
@@ -93,10 +93,7 @@ def test_links_and_names_lead_somewhere(page):
         assert (page.parent / link).exists(), link
     for module, names in re.findall(r"`([a-z_]+)((?:\.\w+)+)`", text):
         if names == ".py":
-            assert any(
-                (ROOT / at / f"{module}.py").exists()
-                for at in (".", "backends", "formats", "benchmarks")
-            )
+            assert [*ROOT.glob(f"{module}.py"), *ROOT.glob(f"[a-z]*/{module}.py")], module
         elif (ROOT / f"{module}.py").exists() and names not in (".c", ".json"):
             found = importlib.import_module(module)
             for name in names.split(".")[1:]:
@@ -106,7 +103,11 @@ def test_links_and_names_lead_somewhere(page):
 @pytest.mark.parametrize(
     "script", ["train_search", "train_final", "train_imagenet", "evaluate", "experiment"]
 )
-def test_help_shows_defaults(script, capsys):
+def test_help_opens_with_one_line_and_examples_and_has_groups_and_defaults(script, capsys):
     with pytest.raises(SystemExit) as exit:
         importlib.import_module(script).main(["--help"])
-    assert exit.value.code == 0 and "(default:" in capsys.readouterr().out
+    usage, text = capsys.readouterr().out.split("\n\n", 1)
+    assert exit.value.code == 0 and "\n" not in usage and "(default:" in text
+    assert f"python {script}.py" in text.partition("options:")[0]
+    assert "\n  --" not in text.partition("options:")[2].partition("\n\n")[0]  # all are in groups
+    assert script == "experiment" or re.findall(r"\n  (--\w+)", text)[-1] == "--legacy"

@@ -69,7 +69,7 @@ def test_cells_genes_and_sizes_in_any_space(seed):
     names = rng.permutation(list(operations.OPS))[: rng.integers(2, 5)].tolist()
     given = {"space": "darts" if seed < 8 else "nb201", "nodes": 2 + seed % 5, "primitives": names}
     given |= {"final_channels": 2, "final_layers": 3, "final_num_cells": 1}
-    space = SearchFlags.resolve(given)._space
+    space = SearchFlags.resolve(given).search_space
     sizes = spaces.Sizes(space, 3, (1, 8, 8))
     for genes in rng.random((3, *space.gene_shape)):
         cell = space.derive(genes)
@@ -91,7 +91,7 @@ def test_the_nested_form():
 
 
 def test_a_function_is_searched_to_its_optimum_without_any_data(monkeypatch):
-    monkeypatch.delattr("image_data._open")
+    monkeypatch.delattr("splitting.open_catalog")
     found = search(
         fitness=dilated, generations=40, pop_size=40, max_params=9, final_channels=2, final_layers=3
     )

@@ -14,6 +14,7 @@ import genotypes
 import image_data
 import model
 import utils
+from loops import scoring
 from search_flags import SearchFlags
 from spaces import SPACES
 from support import (
@@ -168,7 +169,7 @@ def test_a_race_finds_the_best_and_ranks_leavers_below_stayers():
 
 
 def test_racing_scores_its_winner_exactly(monkeypatch):
-    monkeypatch.setattr(fitness, "_RACE_LEAST", 20)
+    monkeypatch.setattr(scoring, "_RACE_LEAST", 20)
     raced, full = (scorer(race=race, max_images=400).score(genes(6)) for race in (True, False))
     assert raced.max() == full[raced.argmax()] and (raced != full).any()
 
@@ -190,7 +191,15 @@ def test_mixed_precision(precision):
     mixed.net.register_forward_hook(lambda net, inputs, logits: dtypes.add(logits.dtype))
     assert mixed.train(genes(2), 0) == pytest.approx(exact.train(genes(2), 0), rel=0.05)
     mixed.load_state_dict(exact.state_dict())
-    assert mixed.score(genes(2)) == pytest.approx(exact.score(genes(2)), abs=15)
+    logits = []
+    for run in exact, mixed:
+        with torch.no_grad(), run.learner.autocast():
+            alpha = torch.from_numpy(genes(1)[0]).float()
+            logits.append(run.backend.scorer(alpha, run.calibration)(run.calibration).float())
+    # Against the differences between images, which are what decides a prediction.
+    error = (logits[1] - logits[0]).norm() / (logits[0] - logits[0].mean(0)).norm()
+    assert 0 < error < (0.2 if precision == "bfloat16" else 0.03)
+    assert mixed.score(genes(2)) == pytest.approx(exact.score(genes(2)), abs=3)
     assert dtypes == {getattr(torch, precision)}
     assert mixed.learner.scaler.is_enabled() == (precision == "float16")
     assert scorer(precision=precision, no_amp=True).learner.dtype == torch.float32

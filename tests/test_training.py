@@ -77,7 +77,7 @@ def test_the_result_is_the_last_epochs_and_evaluate_agrees(monkeypatch):
     assert all(measured[key] == result[key] for key in ("params", "madds", "top1", "top5"))
 
     scores = iter([90.0, 40.0])
-    monkeypatch.setattr("learner.accuracy", lambda *_: {"top1": next(scores)})
+    monkeypatch.setattr("loops.testing.accuracy", lambda *_: {"top1": next(scores)})
     assert train(**TRAIN | {"epochs": 2}, save="falling")["top1"] == 40
 
 

@@ -32,7 +32,6 @@ def _find_in(folder, path):
 
 __path__ = _find_in({root!r}, {root!r} + "/.")
 """
-_FOLDERS = ["backends", "formats"]
 
 
 def _rewritten(path: Path, text: str, rules: list[tuple[str, str]], names: list[str]) -> str:
@@ -55,8 +54,9 @@ class PackageHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         paths = [path for path in sorted(root.glob("*.py")) if not path.stem.startswith("test_")]
-        names = [path.stem for path in paths] + _FOLDERS
-        paths += [path for name in _FOLDERS for path in (root / name).iterdir() if path.is_file()]
+        folders = sorted(path.parent for path in root.glob("*/__init__.py"))
+        names = [path.stem for path in paths + folders]
+        paths += [path for folder in folders for path in folder.iterdir() if path.is_file()]
         sibling = "|".join(names)
         rules = [  # {} is a dot for each folder up to the package
             (rf"(?m)^( *)import ({sibling})$", r"\1from {} import \2"),

@@ -4,9 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from formats import Found, arrays, tree
-
-SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+from formats import SPLITS, Found, arrays, tree
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -43,11 +41,6 @@ def read(path: Path) -> Found:
             for name, split in SPLITS.items()
             if {f"x_{name}", f"y_{name}"} <= named.keys()
         }
-    scale = (
-        "0 to 255"
-        if "train" in pairs and arrays.scale_of(pairs["train"][0]) == "0 to 255"
-        else None
-    )
-    return Found(
-        {split: (arrays.on_scale(x, scale), y) for split, (x, y) in pairs.items()}, [], scale
-    )
+    wide = "train" in pairs and arrays.scale_of(pairs["train"][0]) == "0 to 255"
+    scale = "0 to 255" if wide else None
+    return Found({at: (arrays.on_scale(x, scale), y) for at, (x, y) in pairs.items()}, [], scale)

@@ -1,0 +1,1 @@
+"""The parts of evaluate.py and experiment.py. This folder is internal."""

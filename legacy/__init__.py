@@ -1,0 +1,37 @@
+"""What serves only the runs of evnas 0.1, which read and split their data otherwise."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from runtime import storage
+
+# What those runs did, where it is not the default. Their config.json lacks these settings.
+SETTINGS = {"legacy": "all", "draft": False}
+
+
+def implied_by_run(arch: object) -> dict[str, str]:
+    """A training of a cell that such a search found must hold out the same test images."""
+    path = Path(os.path.expanduser(str(arch).strip()))
+    path = path if os.path.exists(path) else Path(re.sub(r":\w+$", "", str(path)))  # FOLDER:N
+    config = (path.parent if path.name == "result.json" else path) / "config.json"
+    settings = storage.read_json(config) if os.path.isfile(config) else None
+    return implied_by(settings) if isinstance(settings, dict) and "script" in settings else {}
+
+
+def implied_by(settings: dict[str, Any]) -> dict[str, str]:
+    """Likewise for whatever follows from a run with these settings."""
+    return {} if settings.get("legacy") == "none" else {"legacy": "split"}
+
+
+def implied_by_experiment(configs: list[Path]) -> dict[str, str]:
+    """The runs of one experiment share a split, so one that began in 0.1 goes on as it did then."""
+    old = any(storage.read_json(path).get("legacy", "all") == "all" for path in configs)
+    return {"legacy": "all"} if old else {}
+
+
+def fingerprinted(mode: str, splits: Iterable[str]) -> list[str]:
+    """The splits that count in a training's fingerprint. Such a run did not read val."""
+    return [name for name in splits if name != "val" or mode != "all"]

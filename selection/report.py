@@ -1,0 +1,65 @@
+"""What a search prints: a line for each generation, and its closing lines."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import visualize
+from nasbench import Table
+from runtime import messages, say
+from runtime.members import Member
+from search_flags import SearchFlags
+
+
+def generation(line: dict[str, Any], generations: int) -> None:
+    fitness = [member["fitness"] for member in line["population"]]
+    left = (generations - line["generation"]) * (line["train_seconds"] + line["fitness_seconds"])
+    loss = "" if line["loss"] is None else f"loss {line['loss']:.3f}, "
+    say(
+        f"generation {line['generation']}/{generations}: {loss}best fitness {max(fitness):.4g}, "
+        f"mean {np.mean(fitness):.4g}; {messages.duration(left)} left"
+    )
+
+
+def _table(members: list[dict[str, Any]]) -> str:
+    """Numbered rows, with a column for each figure."""
+
+    def entry(name: str, value: float | None) -> str:
+        if value is None:
+            return ""
+        if name in ("params", "madds"):
+            return messages.millions(value)
+        return f"{value:.3g} ms" if name == "latency" else f"{value:.4g}"
+
+    names = list(dict.fromkeys(name for m in members for name in m if name != "genotype"))
+    rows = [["", *names]]
+    rows += [[str(n), *(entry(x, m.get(x)) for x in names)] for n, m in enumerate(members, 1)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = ["cell", *(member["genotype"] for member in members)]
+    return "\n".join(
+        "  ".join([*map(str.rjust, row, widths), cell])
+        for row, cell in zip(rows, cells, strict=True)
+    )
+
+
+def closing(flags: SearchFlags, result: dict[str, Any], folder: Path, table: Table | None) -> None:
+    if "front" in result:
+        say(f"\nthe front:\n{_table(result['front'])}")
+    if "finalists" in result:
+        say(f"\nthe finalists:\n{_table(result['finalists'])}\n{result['verdict']}")
+    elif len(result.get("front", [])) > 1:
+        say(
+            f"The front is the result. Its cell N is --arch {messages.quoted(f'{folder}:N')}; to "
+            "let validation images choose among them, resume this run with --finalists K."
+        )
+    say(f"\nbest cell, with fitness {result['fitness']:.4g}:\n{result['genotype']}")
+    if messages.is_main() and visualize.available():
+        visualize.draw_run(folder)
+    if table:
+        say(table.report(Member.read(result).cell))
+    if isinstance(flags.dataset, str):
+        arguments = ["--arch", folder]
+        for name, value in flags.for_training().items():
+            arguments += [f"--{name}"] if value is True else [f"--{name}", value]
+        say(f"\nto train it:\n{messages.command('train_final', *arguments)}")

@@ -1,0 +1,127 @@
+"""A search's state: set up from the flags, saved after each generation, and made into a result."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+import evolution
+import image_data
+import novelty
+from evolution import RandomSearch
+from fitness import FITNESS
+from loops.scoring import CellFitness, Fitness
+from runtime import UserError
+from runtime.members import Member
+from runtime.run_folder import RunFolder
+from search_flags import SearchFlags
+from selection import finalists, report
+from selection.objectives import Objectives
+from selection.trials import Trials
+
+
+def load_data(flags: SearchFlags, device: torch.device) -> image_data.Data:
+    return image_data.load(flags, device, flags.space, flags.train_portion, to_search=True)
+
+
+class Search:
+    def __init__(
+        self, flags: SearchFlags, algorithm: RandomSearch, folder: RunFolder, device: torch.device
+    ) -> None:
+        self.flags, self.algorithm, self.folder, self.device = flags, algorithm, folder, device
+        self.space, self.archive = flags.search_space, novelty.Archive()
+        self.data = load_data(flags, device) if flags.needs_images else None
+        self.objectives = Objectives(flags, self.data, device)
+        self.known = [self.space.encode(Member(text, {}).cell) for text in flags.start_from or []]
+        if self.objectives.limited:
+            self.objectives.check_limits(self.known)
+        if callable(f := flags.chosen_fitness):
+            same = (one for one in self.objectives.measures.values() if one.function is f)
+            self.fitness: Fitness = next(same, CellFitness(flags, device, "the fitness", f))
+        else:
+            self.fitness = FITNESS[f](flags, self.data, device)
+        self.history: list[dict[str, Any]] = []
+        self.trainings: dict[str, list[float]] = {}  # of finalists
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Within this the folder is ours, and a stopped run has been taken up."""
+        fingerprint = self.data.fingerprint if self.data else ""
+        with self.folder.open_for(self.flags, self.device, fingerprint) as state:
+            if state:
+                with self.folder.fitting():
+                    self.fitness.load_state_dict(state)
+                    self.algorithm.load_state_dict(state["algorithm"])
+                    self.archive.extend(state["archive"])
+                    self.history, self.trainings = state["history"], state.get("trainings", {})
+                    for name, measure in self.objectives.measures.items():
+                        measure.load_state_dict(state["measures"][name])
+            yield
+
+    def _state(self) -> dict[str, Any]:
+        return self.fitness.state_dict() | {
+            "algorithm": self.algorithm.state_dict(),
+            "archive": [list(architecture) for architecture in self.archive],
+            "history": self.history.copy(),
+            "measures": {name: x.state_dict() for name, x in self.objectives.measures.items()},
+            "trainings": self.trainings,
+        }
+
+    def admit(self, offspring: np.ndarray) -> np.ndarray:
+        """A generation begins: with the cells of --start_from, and within the size limits."""
+        if self.known and not self.history:
+            offspring[: len(self.known)] = self.known
+        if self.objectives.limited:
+            shrink, limits = self.objectives.sizes.shrink, self.objectives.limits
+            offspring = np.stack([shrink(x, limits, self.algorithm.rng) for x in offspring])
+        return offspring
+
+    def train(self, genes: np.ndarray, generation: int) -> None:
+        """The fitness's own training, timed."""
+        start = time.perf_counter()
+        self._loss = self.fitness.train(genes, generation)
+        self._trained = time.perf_counter()
+        self._train_seconds = self._trained - start
+
+    def population(self, generation: int = -1) -> list[Member]:
+        return list(map(Member.read, self.history[generation]["population"]))
+
+    def record(self, population: list[Member]) -> None:
+        """A generation ends: save it, and say how it went."""
+        line = {"generation": len(self.history) + 1, "population": [m.stored() for m in population]}
+        line |= {"loss": self._loss, "train_seconds": self._train_seconds}
+        self.history.append(line | {"fitness_seconds": time.perf_counter() - self._trained})
+        if backend := getattr(self.fitness, "backend", None):
+            self.folder.record(fast_paths=backend.in_use())
+        # A supernet's weights would change while they waited.
+        long = len(self.history) * self.flags.pop_size > 1000
+        now = not long or self.flags.chosen_fitness == "supernet"
+        (self.folder.save if now else self.folder.save_soon)(self._state())
+        report.generation(self.history[-1], self.flags.generations)
+
+    def _front(self) -> list[Member]:
+        """The distinct cells of the last front, fittest first. Unlike the papers', none is dead."""
+        for generation in reversed(range(len(self.history))):
+            if living := finalists.living(self.population(generation)):
+                first, *_ = evolution.non_dominated_sort(self.objectives.of(living))
+                return finalists.distinct([living[n] for n in first])
+        raise UserError(
+            "no cell of this search has a path from its input to its output: "
+            "raise --generations or, in a new run, --pop_size or the size limit"
+        )
+
+    def conclude(self) -> dict[str, Any]:
+        """Write result.json: the fittest of the front or the best finalist, and the front."""
+        flags, front = self.flags, self._front()
+        result = front[0].stored()
+        if flags.algo == "nevonas" or len(self.objectives.names) > 1:
+            result["front"] = [member.stored() for member in front]
+        if self.data and flags.finalists:
+            met = {x["genotype"]: x for line in self.history for x in line["population"]}
+            chosen = finalists.shortlist(front, [*map(Member.read, met.values())], flags.finalists)
+            trials = Trials(flags, self.data, chosen, self.trainings)
+            result |= finalists.decide(trials, lambda: self.folder.save(self._state()))
+        return self.folder.write("result.json", result)

@@ -1,0 +1,119 @@
+"""Training a search's finalists alone, at a size that the device can afford."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import model
+from backends import Backend
+from genotypes import Cell
+from image_data import Data, Images
+from loops import testing
+from runtime import machine, messages, run_folder, say
+from runtime.members import Member
+from search_flags import SearchFlags
+from spaces import Sizes
+from trainer import Trainer, TrainFlags
+
+_SMALL = 10e6  # MACs up to which a second thread adds little, so that each core takes a finalist
+_STAGES = 8  # of a finalist's schedule, each at one learning rate
+_VALIDATION_IMAGES = 4000
+
+
+def _halved(images: Any) -> Images:
+    parts = images.pixels.split(1024)
+    pixels = torch.cat([F.avg_pool2d(part.float(), 2).to(part.dtype) for part in parts])
+    spec = replace(images.spec, shape=tuple(pixels.shape[1:]))
+    return Images(pixels, images.labels, spec, images.device)
+
+
+class Trials:
+    """`done` holds the validation (loss, top-1) of each training, and is filled in here."""
+
+    def __init__(self, flags: SearchFlags, data: Data, members: list[Member], done: Any) -> None:
+        self.flags, self.space, self.done = flags, flags.search_space, done
+        self.train, self.val = data.splits["train"], data.splits["val"]
+        self.classes = len(data.spec.classes)
+        self.backend: Backend | None = None  # checked in the first training
+        self.steps = flags.finalist_steps or min(500, 25 * -(-len(self.train) // flags.batch_size))
+        final = Sizes(self.space, self.classes, data.final_shape)
+        sizes = (model.sizes(final.network(member.cell), data.final_shape) for member in members)
+        self.finalists = [Member(m.genotype, m.figures | next(sizes)) for m in members]
+        self.width, self.depth = self.space.final_size
+        madds = self._shrink(max(self.finalists, key=lambda member: member["madds"]).cell)
+        self.fork = madds <= _SMALL and machine.can_fork()
+        trained_at = [self.width, self.depth, *self.train.spec.shape]
+        self.shrunk = np.less(trained_at, [*self.space.final_size, *data.final_shape]).any()
+        self.val = self.val.subset(torch.arange(len(self.val))[:_VALIDATION_IMAGES])
+        self.losses: dict[Member, dict[str, float]] = {}  # by training
+        _, height, width = self.train.spec.shape
+        network = f"{self.width} channels and --{self.space.depth_flag} {self.depth}"
+        how = f"on {height}x{width} pixels, for up to {self.steps} steps"
+        say(f"\ntraining {len(members)} finalists with {network}, {how}")
+        if self.fork:  # one step, to compile and check the back end here and not in every fork
+            self._train(self.finalists[0], 0, 1)
+
+    def _shrink(self, largest: Cell) -> int:
+        """The width, the images, the depth, until its MACs are within the budget."""
+        while True:
+            shape = self.train.spec.shape
+            net = self.space.network(self.width, self.classes, self.depth, False, largest, shape[0])
+            madds = model.count_madds(net, shape)
+            if madds <= 1e6 * (self.flags.finalist_madds or math.inf):
+                return madds
+            if self.width > 8:
+                self.width = max(8, self.width // 16 * 8)
+            elif min(shape[1:]) >= 28:
+                self.train, self.val = _halved(self.train), _halved(self.val)
+            elif self.depth > (3 if self.space.depth_flag == "layers" else 1):
+                self.depth -= 1
+            else:
+                return madds
+
+    def run(self, members: list[Member], steps: int, seeds: Sequence[int], save: Any) -> None:
+        """Train each with every seed, unless that is done, and give them their mean figures."""
+        size = f"{self.width}x{self.depth}@{self.train.spec.shape[1]}"
+        jobs = {f"{m.genotype} {size} {steps} {seed}": (m, seed) for m in members for seed in seeds}
+        waiting, start = [key for key in jobs if key not in self.done], time.perf_counter()
+        for now in machine.share_out(lambda k: self._train(*jobs[k], steps), waiting, self.fork):
+            self.done.update(now)
+            save()
+            share = sum(key in self.done for key in waiting) / len(waiting)
+            left = messages.duration((time.perf_counter() - start) * (1 / share - 1))
+            for key, (_, top1) in now.items():
+                who = f"finalist {self.finalists.index(jobs[key][0]) + 1}, {steps} steps"
+                say(f"{who}: val top-1 {top1:.1f} %; {left} left in this round")
+        for member in members:
+            keys = [key for key in jobs if jobs[key][0] is member]
+            loss, top1 = np.array([self.done[key] for key in keys]).T
+            self.losses[member].update(zip(keys, loss, strict=True))
+            member.figures |= {"steps": steps, "seeds": len(seeds), "val_loss": float(loss.mean())}
+            member.figures["val_top1"] = float(top1.mean())
+            if len(seeds) > 1:
+                member.figures["val_deviation"] = float(top1.std(ddof=1))
+
+    def _train(self, member: Member, seed: int, steps: int) -> list[float]:
+        """By train_final.py's recipe, on a schedule of this many steps."""
+        flags, stages = self.flags, min(_STAGES, steps)
+        shared = "batch_size", "accumulate", "precision", "no_flip", "no_crop", "backend"
+        settings = {name: getattr(flags, name) for name in shared}
+        settings |= {"init_channels": self.width, self.space.depth_flag: self.depth}
+        settings["epochs"] = stages
+        settings |= {"arch": member.genotype, "seed": run_folder.mix_seed(flags.seed, seed)}
+        recipe = TrainFlags.resolve(settings, space=self.space.name)
+        data = Data(self.train.spec, {"train": self.train}, "")
+        trainer = Trainer(recipe, data, self.train.device, self.backend)
+        trainer.images_an_epoch, trainer.progress.told = steps // stages * flags.batch_size, True
+        self.backend = trainer.backend.like(nn.Identity())  # which keeps no memory
+        for stage in range(stages):
+            trainer.train_epoch(stage)
+        outcomes = testing.outcomes(trainer.backend, self.val, flags.eval_batch_size or 128)
+        worst = 10 * math.log(self.classes)  # stands for a training that has diverged
+        return [float(np.fmin(outcomes.loss.mean(), worst)), outcomes.top(self.classes)["top1"]]
