@@ -135,7 +135,8 @@ class SearchFlags(RunFlags):
     def _check_space(self) -> None:
         missing = [name for name in self.primitives if name not in OPS]
         if missing and (self.needs_images or self.needs_sizes):
-            raise UserError(f"{missing[0]!r} is not in operations.OPS, which has {', '.join(OPS)}")
+            known = ", ".join(OPS)
+            raise UserError(f"the operation {missing[0]!r} is not in operations.OPS: {known}")
         if not set(self.primitives) - {"none"}:
             raise UserError("--primitives needs an operation other than none")
         if self.start_from is not None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import trainer
 from runtime import messages
+from trainer import TrainFlags
 
 
 def train(**settings: Any) -> dict[str, Any]:
@@ -17,12 +18,12 @@ def train(**settings: Any) -> dict[str, Any]:
 
     The settings are the flags' names. `dataset` may also be a torch Dataset of (image, label).
     """
-    return trainer.run(trainer.TrainFlags, settings, trainer.TrainFlags.load_data)
+    return trainer.run(TrainFlags, settings, TrainFlags.load_data)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with messages.one_line_errors():
-        train(**trainer.TrainFlags.parse(__doc__, argv))
+        train(**TrainFlags.parse(__doc__, argv))
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class Cpu(Backend):
     def scorer(self, alpha: Tensor, calibration: Tensor) -> Scorer:
         if self.work.bn == "batch":  # which cannot be folded
             return super().scorer(alpha, calibration)
-        self._settle_bn(alpha, calibration)
+        self.settle_bn(alpha, calibration)
         twin = folded.fold(self.net, self.plans)
         return lambda images: twin(images, alpha)
 

@@ -62,7 +62,7 @@ class Cuda(Cpu):
 
     def scorer(self, alpha: Tensor, calibration: Tensor) -> Scorer:
         if not self.fuses:
-            settle = self.settle if self.work.bn == "frozen" else self._settle_bn
+            settle = self.settle if self.work.bn == "frozen" else self.settle_bn
             settle(alpha, calibration)
             return lambda images: self.by_torch(images, alpha)
         from backends import fused  # needs Triton
@@ -78,7 +78,7 @@ class Cuda(Cpu):
 
     def _calibrate(self, alpha: Tensor, calibration: Tensor) -> None:
         with self.scoring.autocast():
-            self._settle_bn(alpha, calibration)
+            self.settle_bn(alpha, calibration)
 
     def _prepare(self, alpha: Tensor, calibration: Tensor) -> list[Any]:
         from backends import fused

@@ -92,10 +92,10 @@ class Backend(nn.Module):
 
     def scorer(self, alpha: Tensor, calibration: Tensor) -> Scorer:
         """A supernet as one candidate, until the next. It overwrites BN's running statistics."""
-        self._settle_bn(alpha, calibration)
+        self.settle_bn(alpha, calibration)
         return lambda images: self(images, alpha)
 
-    def _settle_bn(self, alpha: Tensor, calibration: Tensor) -> None:
+    def settle_bn(self, alpha: Tensor, calibration: Tensor) -> None:
         if self.work.bn == "frozen":
             return calibrate(self, calibration, alpha)
         for bn in self.eval().modules():

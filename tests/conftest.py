@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import named_sets
-from support import SHARED, unpack_cifar
+from support import ROOT, SHARED, unpack_cifar
 
 os.environ["TRITON_INTERPRET"] = "1"  # the tests run Triton's kernels on the CPU
+os.environ["PYTHONPATH"] = f"{ROOT}{os.pathsep}{ROOT / 'tests'}"  # for the server of forked.py
 torch.set_num_threads(1)  # the networks here are too small to share out
 gc.set_threshold(20_000)  # each full collection walks all of torch
 
@@ -16,6 +17,7 @@ gc.set_threshold(20_000)  # each full collection walks all of torch
 @pytest.fixture(scope="session", autouse=True)
 def _shapes_drawn_once():
     """Drawing them takes longer than a toy run."""
+    gc.freeze()  # all that has been imported, which a recording's collection then passes over
     shapes = named_sets._shapes()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(named_sets, "_shapes", lambda: copy.deepcopy(shapes))

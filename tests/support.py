@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tarfile
 import time
 from pathlib import Path
 
@@ -43,14 +42,20 @@ def refusal(main, *arguments):
     return message
 
 
-def start(script, *arguments, processes=1, restarts=0, threads=1, **options):
+def start(script, *arguments, processes=1, threads=1):
+    import forked
+
+    return forked.Forked([str(ROOT / script), *map(str, arguments)], processes, threads)
+
+
+def torchrun(script, *arguments):
+    """Two processes, which are started again once if one of them dies."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    launcher += ["--max_restarts", str(restarts)]
-    launcher = [*launcher, "--nproc_per_node", str(processes)] * (processes > 1)
+    launcher += ["--max_restarts", "1", "--nproc_per_node", "2"]
     command = [sys.executable, *launcher, ROOT / script, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(threads)}
-    return subprocess.Popen(command, env=environment, text=True, **pipes, **options)
+    environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.Popen(command, env=environment, text=True, **pipes)
 
 
 def finish(process):
@@ -89,11 +94,7 @@ def image_folder(root, classes=("a", "b"), count=6, shape=(8, 8, 3), extension="
 
 
 def unpack_cifar(folder):
-    """The first 200 test images of each class."""
-    with tarfile.open(SHARED / "data/cifar10_jpeg.tar.xz", "r|xz") as archive:
-        for member in archive:
-            path = folder / member.name
-            if member.isfile() and "test" in Path(member.name).parts and int(path.stem) < 200:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(archive.extractfile(member).read())
+    """The first 100 test images of each class."""
+    archive = SHARED / "data/cifar10_jpeg.tar.xz"
+    subprocess.run(["tar", "-xf", archive, "--wildcards", "*test/*/00??.jpg"], cwd=folder, check=True)
     return str(folder)

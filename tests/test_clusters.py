@@ -112,7 +112,7 @@ def test_another_runs_checkpoint_gets_one_line():
 @pytest.mark.parametrize(
     ("failing", "flag"),
     [
-        ("learner.Learner._step", "--accumulate"),
+        ("learner._train_step", "--accumulate"),
         ("torch.Tensor.topk", "--eval_batch_size"),
         ("image_files.fit", "--image_size or --max_images"),
         ("model.NetworkCIFAR.__init__", "--init_channels"),

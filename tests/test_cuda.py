@@ -145,7 +145,7 @@ def test_both_on_a_trained_supernet(fused, trained):
     assert_fused_is_plain(fused, *trained, alpha, count=1)
 
 
-@pytest.mark.parametrize(("architecture", "size"), [(80, [8, 3, 8, 6]), (120, [16, 8, 32, 32])])
+@pytest.mark.parametrize(("architecture", "size"), [(80, [8, 2, 8, 6]), (120, [16, 8, 32, 32])])
 def test_every_kernel_compiles(fused, architecture, size, tmp_path):
     """The second case is the default supernets."""
     if architecture == 120 and torch.__version__ < "2.7":
@@ -328,6 +328,9 @@ def test_a_fault_costs_only_its_own_part(fault, fused, monkeypatch, capsys):
         return right(x, stride).detach() + (x - x.detach())
 
     parts = graphs, merging, triton = ["CUDA graphs", "the merged pass", "the Triton scorer"]
+    if fault != "compile":  # the interpreter is slow, and these do not concern Triton
+        pretend_cuda(monkeypatch, (7, 5))
+        parts.pop()
     cause, lost = "it failed", {"gradient": merging, "compile": triton}.get(fault, graphs)
     if fault == "gradient":
         monkeypatch.setattr(merged, "_average", average)

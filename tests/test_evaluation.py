@@ -115,7 +115,7 @@ def test_class_figures_are_those_counted_from_predictions(capsys):
 def test_trained_images_are_never_tested_on_and_new_ones_all_are():
     def split(name):
         found = image_data.open_splits(DataFlags(dataset="set"), CPU)
-        return set(found.splits[name]._paths())
+        return set(found.splits[name].paths())
 
     image_folder("set", "abc", 30)
     train(**SMALL | {"dataset": "set"}, save="run")

@@ -18,6 +18,7 @@ from selection.trials import Trials
 from support import SEARCH, TRAIN, finish, populations, refusal, start, words
 from train_search import main, search
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
 OWN = SEARCH | {"preset": "own", "pop_size": 8, "finalists": 5, "finalist_steps": 8}
 OWN |= {"final_channels": 2, "final_num_cells": 1}
 
@@ -83,7 +84,7 @@ def test_a_core_for_each_finalist_gives_the_same_result_also_after_a_sigterm_to_
         search(**OWN | {"finalists": 0}, save=folder)
     search(resume="one", finalists=5)
     line = "train_search.py", "--resume", "two", "--finalists", 5
-    process = start(*line, threads=2, start_new_session=True)
+    process = start(*line, threads=2)
     next(line for line in process.stdout if line.startswith("finalist 2"))
     os.killpg(process.pid, signal.SIGTERM)
     output = process.communicate()[0]

@@ -12,6 +12,7 @@ import genotypes
 import operations
 from support import ROOT, SEARCH, TRAIN, image_folder, words
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

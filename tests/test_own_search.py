@@ -21,6 +21,7 @@ from search_flags import SearchFlags
 from support import CELL_201, SEARCH, TRAIN, populations, refusal, start, wait_for, words
 from train_search import main, search
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
 THREE = ["sep_conv_3x3", "max_pool_3x3", "conv_7x1_1x7"]
 
 
@@ -91,7 +92,7 @@ def test_the_nested_form():
 
 
 def test_a_function_is_searched_to_its_optimum_without_any_data(monkeypatch):
-    monkeypatch.delattr("splitting.open_catalog")
+    monkeypatch.delattr("loading.splitting.open_catalog")
     found = search(
         fitness=dilated, generations=40, pop_size=40, max_params=9, final_channels=2, final_layers=3
     )

@@ -13,6 +13,7 @@ from support import ENVIRONMENT, ROOT, SEARCH, TRAIN, populations, snapshot, wor
 from train_final import train
 from train_search import search
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
 
 def run(*command, path="", directory=None):
     environment = ENVIRONMENT | {"PYTHONPATH": str(path)}
@@ -40,7 +41,10 @@ def repository():
 
 
 RELEASED_RUNS = """
-from evnas import train_final, train_search
+import released
+from evnas import backends, train_final, train_search, visualize
+assert not list(released.broken("evnas"))
+backends.check.fault, visualize.available = lambda *_: None, bool
 train_search.search("98ccb68/images", resume="98ccb68/stopped/own")
 for at in "d37fe01", "98ccb68":
     train_search.search(f"{at}/images", resume=f"{at}/stopped/evnas")
@@ -54,7 +58,8 @@ def test_a_wheel_and_checkpoints_both_ways(repository):
     commands = {path.name.removeprefix("evnas-") for path in (site / "bin").iterdir()}
     assert commands == {"search", "train", "train-imagenet", "evaluate", "experiment"}
     assert (site / "evnas/backends/kernels.c").exists()
-    assert run(sys.executable, ROOT / "tests/released.py", "check", "evnas", path=site) == ""
+    for name in "released.py", "released.txt":
+        shutil.copy(ROOT / "tests" / name, ".")
     for commit in "d37fe01", "98ccb68":
         shutil.unpack_archive(ROOT / f"tests/data/runs_{commit}.tar.xz", commit)
     assert run(sys.executable, "-c", RELEASED_RUNS, path=site).count("resuming") == 5

@@ -21,6 +21,7 @@ import utils
 from flags import DataFlags
 from support import ROOT, TRAIN, populations, refusal, snapshot, weights
 
+pytestmark = pytest.mark.usefixtures("_unchecked")
 SEARCHES = {"evnas": "images", "nevonas": "arrays.npz", "fast": "images"}
 STATES = ["stopped", "finished"]
 TRAININGS = {"final": "images", "arrays": "arrays.npz", "imagenet": "images"}

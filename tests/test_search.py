@@ -248,8 +248,9 @@ train_search.main(sys.argv[2:])
 )
 def test_sigkill_in_the_middle_of_a_save(write, more):
     settings = SEARCH | more | {"generations": 4}
-    command = [sys.executable, "-c", KILL_IN_A_SAVE, str(write), *words(settings), "--save", "cut"]
-    killed = subprocess.run(command, env=ENVIRONMENT | {"PYTHONPATH": str(ROOT)})
+    Path("job.py").write_text(KILL_IN_A_SAVE)
+    killed = start(Path("job.py").resolve(), write, *words(settings), "--save", "cut")
+    killed.communicate()
     assert killed.returncode == -signal.SIGKILL
     main(["--resume", "cut"])
     search(**settings, save="whole")
@@ -257,8 +258,6 @@ def test_sigkill_in_the_middle_of_a_save(write, more):
 
 
 def test_ctrl_c_prints_the_command_that_continues():
-    # A shell's background job ignores SIGINT, and would pass that on to the search.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start("train_search.py", *words(SEARCH | {"generations": 5000}), "--save", "my run")
     wait_for("my run/history.jsonl", process)
     process.send_signal(signal.SIGINT)

@@ -28,6 +28,7 @@ from support import (
     image_folder,
     refusal,
     start,
+    torchrun,
     wait_for,
     weights,
     words,
@@ -119,11 +120,9 @@ def test_sigkill_and_resume_give_the_same_weights():
 
 def test_two_processes_train_survive_a_kill_and_count_each_image_once(shared):
     settings = {"dataset": shared / "data/imagenette_mini", "max_images": 41, "image_size": 32}
-    settings |= {"init_channels": 8, "layers": 3, "epochs": 6, "batch_size": 16, "workers": 0}
+    settings |= {"init_channels": 2, "layers": 3, "epochs": 6, "batch_size": 16, "workers": 0}
     settings |= {"learning_rate": 0.02, "device": "cpu", "save": "run"}
-    process = start(
-        "train_imagenet.py", *words(settings), "--resume", "run", processes=2, restarts=1
-    )
+    process = torchrun("train_imagenet.py", *words(settings), "--resume", "run")
     wait_for("run/checkpoint.pt", process)
     children = subprocess.check_output(["pgrep", "-P", str(process.pid), "-f", "train_imagenet"])
     os.kill(int(children.split()[-1]), signal.SIGKILL)
@@ -166,7 +165,7 @@ def test_a_darts_checkpoint_scores_what_its_authors_network_does(shared, cifar):
     file, arch = shared / "data/darts_c16_l8_cifar10.pt", "genotypes/darts_c16_l8_cifar10.txt"
     arch = str(shared / "data" / arch)
     top1 = evaluate.evaluate(weights=file, arch=arch, dataset=cifar)["top1"]
-    assert top1 == pytest.approx(66.83, abs=2.5)  # theirs is on five times as many images
+    assert top1 == pytest.approx(66.83, abs=2.5)  # theirs is on ten times as many images
     state, bare = utils.load_tensors(file), checkpoints.load(file, arch)
     prefixed = {f"module.{key}": x for key, x in state.items()}
     for content in prefixed, {"epoch": 9, "state_dict": prefixed, "best_acc_top1": np.float64(1)}:
