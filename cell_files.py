@@ -10,14 +10,16 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import genotypes
+import networks
 from genotypes import Cell
 from runtime import UserError, storage
 
-_NAMED: dict[str, Cell] = {"ResNet": genotypes.ResNet}
+_NAMED: dict[str, Cell] = {"ResNet": genotypes.ResNet, "PlainCNN": networks.CONVOLUTION}
 _LARGEST_FILE = 32 * 2**20  # bytes
 _START = re.compile(r"\bGenotype\s*\(|\|\s*\w+~\d")
 _CELL_201 = re.compile(r"\|[^|\s]*(?:\|\s*\+\s*\||\|(?=\w+~)|[^|\s]*~[^|\s]*)*\|?")
@@ -50,6 +52,18 @@ def load(arch: Any) -> Cell:
         return named[names[_plain(text)]]
     nearest = ", ".join(names[n] for n in difflib.get_close_matches(_plain(text), names, 3, 0))
     raise UserError(f"--arch {text} is no file, cell or published name; the nearest are {nearest}")
+
+
+def training_of(arch: Any) -> dict[str, Any]:
+    """The settings of train_final.py that come with `arch`: a search's choice, or PlainCNN's."""
+    path = os.path.expanduser(str(arch).strip())
+    if _plain(path) == "plaincnn" and not os.path.exists(path):
+        return networks.PLAIN_CNN | networks.RECIPE | {"epochs": 30, "warmup_epochs": 5}
+    path = os.path.join(path, "result.json") if os.path.isdir(path) else path
+    if path.endswith(".json") and os.path.isfile(path):
+        with suppress(AttributeError, TypeError):  # it is not a result of ours
+            return dict(storage.read_json(Path(path)).get("training", {}))
+    return {}
 
 
 def _located(text: str) -> tuple[str, str | None]:

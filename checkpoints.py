@@ -26,6 +26,7 @@ import named_sets
 from formats import arrays
 from image_data import Spec
 from image_stream import ZOOM
+from networks import pooled
 from runtime import UserError, say, storage
 from spaces import DARTS, space_of
 
@@ -38,11 +39,18 @@ class Blueprint:
     init_channels: int
     depth: int  # layers or, in nb201, cells a stage
     imagenet: bool = False
+    skeleton: str = "papers"  # or one of networks/pooled.py
+    head: str = "max"  # of those
 
     def build(self, classes: int, channels: int, auxiliary: bool = False) -> Any:
         cell: Any = cell_files.parse(self.genotype, "the network's cell")
         if self.imagenet and space_of(cell) is not DARTS:
             raise UserError("the ImageNet network takes DARTS cells; use train_final for this one")
+        if self.skeleton != "papers":
+            if space_of(cell) is DARTS:
+                raise UserError(f"--skeleton {self.skeleton} takes only NAS-Bench-201 cells")
+            size = self.init_channels, self.depth
+            return pooled.Network(cell, self.skeleton, self.head, size, (channels, classes))
         network = model.NetworkImageNet if self.imagenet else space_of(cell).network
         return network(self.init_channels, classes, self.depth, auxiliary, cell, channels)
 

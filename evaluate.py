@@ -69,13 +69,14 @@ def _untrained(flags: EvaluateFlags, imagenet: bool) -> tuple[Any, tuple[int, ..
     """A cell's network by its recipe, and the shape of its images."""
     cell = cell_files.load(flags.arch)
     kind = ImageNetFlags if imagenet else TrainFlags
-    recipe = kind.resolve({"arch": str(cell)}, space=space_of(cell).name)
+    chosen = {} if imagenet else cell_files.training_of(flags.arch)
+    recipe = kind.resolve(chosen | {"arch": str(cell)}, space=space_of(cell).name)
     if imagenet:
         classes, side = named_sets.SIZES["imagenet"]
         shape: tuple[int, ...] = (3, flags.image_size or side, flags.image_size or side)
     else:
         named = replace(flags, dataset=flags.dataset or "cifar10")
-        classes, shape = reading.dimensions(named, flags.image_size)
+        classes, shape = reading.dimensions(named, flags.image_size or recipe.image_size)
     return checkpoints.resized(recipe.blueprint(), vars(flags)).build(classes, shape[0]), shape
 
 

@@ -35,7 +35,7 @@ def _parser() -> flags.Parser:
     add("--save", help="the experiment's folder (default: runs/NAME)")
     add("--resume", help="continue the experiment in this folder")
     add = parser.add_argument_group("compare").add_argument
-    add("--arch", nargs="+", action="extend", help="the cells; ResNet is added to them")
+    add("--arch", nargs="+", action="extend", help="the cells; ResNet and PlainCNN are added")
     add("--params", type=float, help="their size, in millions (default: the first cell's)")
     add = parser.add_argument_group("the experiments that search").add_argument
     add("--settings", nargs="+", help="the rows of custom: each is some flags, in quotes")

@@ -29,12 +29,13 @@ NUM_CELLS = {"low": 1, "high": 100}
 _GROUPS = {
     "the run": "algo space preset arch weights dataset predict seed gpu save resume",
     "the search": """generations pop_size fitness objectives race table primitives nodes start_from
-        max_params max_madds final_channels final_layers final_num_cells""",
-    "the network": "init_channels layers num_cells in_channels auxiliary",
+        max_params max_madds final_channels final_layers final_num_cells final_network""",
+    "the network": "init_channels layers num_cells skeleton head in_channels auxiliary",
     "the images": """data max_images image_size train_portion no_flip no_crop cutout cutout_length
-        balance_classes""",
+        crop_padding balance_classes""",
     "training": """epochs batch_size learning_rate learning_rate_min lr_scheduler warmup_epochs keep
-        momentum nesterov weight_decay grad_clip label_smooth auxiliary_weight drop_path_prob""",
+        momentum nesterov weight_decay grad_clip label_smooth auxiliary_weight drop_path_prob
+        orthogonal""",
     "finalists, which are trained after the search": "finalists finalist_steps finalist_madds",
     "the papers' details": "tsize mutate_rate no_crossover knn decode decode_k stale_survivors bn",
     "output": "json onnx latency picture",
@@ -217,6 +218,8 @@ class RunFlags(DataFlags):
     )
     _: KW_ONLY
     no_crop: bool = flag(False, "never shift images, for when their rows have a meaning")
+    crop_padding: str = flag("black", "what a shift uncovers", choices=("black", "edge"))
+    orthogonal: bool = flag(False, "orthogonalise the convolutions' gradients, to learn faster")
     backend: str = flag("auto", "plain takes no fast path", choices=("auto", "plain"), free=True)
 
     def __post_init__(self) -> None:

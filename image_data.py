@@ -54,6 +54,7 @@ class Augmentation:
     flip: bool
     cutout: int  # the blanked square's side
     crop: bool = True
+    padding: str = "black"  # or "edge"
 
 
 def normalise(images: Tensor, moments: Tensor) -> Tensor:
@@ -65,10 +66,12 @@ def normalise(images: Tensor, moments: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
 
-def crop(x: Tensor, padding: int, black: Tensor) -> Tensor:
-    """A random window of each image, after a border of `black`, (channels, 1, 1), is added."""
+def crop(x: Tensor, padding: int, black: Tensor, edge: bool = False) -> Tensor:
+    """A random window of each image, with a border of `black`, (channels, 1, 1), or its `edge`."""
     n, _, h, w = x.shape
-    padded = F.pad(x - black, [padding] * 4).permute(0, 2, 3, 1)
+    padded = F.pad(x - black, [padding] * 4, "replicate" if edge else "constant").permute(
+        0, 2, 3, 1
+    )
     top, left = torch.randint(2 * padding + 1, (2, n, 1, 1), device=x.device)
     image, row, column = (torch.arange(size, device=x.device) for size in (n, h, w))
     windows = padded[image.view(-1, 1, 1), top + row.view(-1, 1), left + column]  # (n, h, w, C)
@@ -131,7 +134,8 @@ class Images(Split):
         for batch in torch.cat(indices).to(self.device).split([len(i) for i in indices]):
             x = normalise(self.pixels[batch], self.moments)
             if augmentation:
-                x = crop(x, min(x.shape[2:]) // 8, self.black) if augmentation.crop else x
+                edge = augmentation.padding == "edge"
+                x = crop(x, min(x.shape[2:]) // 8, self.black, edge) if augmentation.crop else x
                 x = flip(x) if augmentation.flip else x
                 x = cutout(x, augmentation.cutout) if augmentation.cutout else x
             yield x.contiguous(memory_format=torch.channels_last), self.labels[batch]
@@ -154,6 +158,7 @@ class Data:
     final_shape: tuple[int, ...] = ()  # the images' shape in train_final.py, at its defaults
     # Where we drew the test images: the contents of the others, so that none is ever tested on.
     seen: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
+    drew_val: bool = False  # whether a search took its validation images from the training ones
 
 
 def sample(source: image_files.Source) -> list[Tensor]:
@@ -175,14 +180,21 @@ def load(
     train_portion: float | None = None,
     channels: int | None = None,
     to_search: bool | None = None,
+    full_size: bool = False,
 ) -> Data:
-    """Read a data set onto the device, for a training or, without its test images, `to_search`."""
+    """Read a data set onto the device, for a training or, without its test images, `to_search`.
+
+    A search shrinks large images further than a training does, unless it needs their `full_size`.
+    """
     to_search = train_portion is not None if to_search is None else to_search  # as released
     found, seen = splitting.open_splits(flags, device), torch.empty(0, dtype=torch.long)
     splits = found.splits
     examples = reading.outlines(splits["train"])
     sizes = [tuple(x.shape[1:]) for x in examples]
-    shape = shape_for(examples, flags.image_size, SEARCH_SIDE if to_search else FINAL_SIDE)
+    shape = shape_for(
+        examples, flags.image_size, SEARCH_SIDE if to_search and not full_size else FINAL_SIDE
+    )
+    drew_val = to_search and "val" not in splits
     if to_search:
         splitting.for_search(flags, found, train_portion or 0.5)
     else:
@@ -211,5 +223,5 @@ def load(
     }
     counted = [*splits] if to_search else legacy.fingerprinted(flags.legacy, splits)
     content = [pixels[name].numpy() for name in images if name in counted]
-    final_shape = (spec.shape[0], *shape_for(examples, None)[1:])
-    return Data(spec, images, fingerprint(found, content, counted), final_shape, seen)
+    final_shape = spec.shape if full_size else (spec.shape[0], *shape_for(examples, None)[1:])
+    return Data(spec, images, fingerprint(found, content, counted), final_shape, seen, drew_val)

@@ -110,6 +110,7 @@ class Learner:
         length = flags.cutout_length
         side = min(images.spec.shape[1:]) // 2 if length is None else length
         augmentation = Augmentation(not flags.no_flip, side * bool(flags.cutout), not flags.no_crop)
+        augmentation.padding = flags.crop_padding
         groups = zip(*[images.batches(parts, augmentation)] * flags.accumulate, strict=True)
         self._scale_before, self._steps = self.scaler.get_scale(), len(steps)
         self.net.train()
@@ -133,6 +134,8 @@ class Learner:
             if self.processes > 1:
                 gradients = wrappers.shared(gradients, self.parameters, record)
             gradients = optimizer.gradients(gradients)
+            if self.flags.orthogonal:
+                gradients = wrappers.orthogonalised(gradients, self.net)
             step = partial(_train_step, gradients, optimizer, self.flags.grad_clip)
             advised = messages.if_out_of_memory("raise --accumulate, or lower --batch_size")
             self._built[loss_of, replay] = advised(step if self.processes > 1 else record(step))

@@ -14,8 +14,9 @@ from runtime import UserError, messages
 from spaces import SPACES, Space
 
 OBJECTIVES = ("accuracy", "novelty", "params", "madds", "latency")
+_FINAL_SIZE = ("final_channels", "final_layers", "final_num_cells")
 _SUPERNET_ONLY = """decode decode_k bn learning_rate learning_rate_min momentum nesterov
-    weight_decay grad_clip cutout cutout_length""".split()
+    weight_decay grad_clip cutout cutout_length crop_padding orthogonal""".split()
 
 
 def _words(value: Any) -> list[Any]:
@@ -64,9 +65,15 @@ class SearchFlags(RunFlags):
     final_channels: int | None = flag(None, "the width of the network to be trained", **WIDTH)
     final_layers: int | None = flag(None, "its cells, in darts", **LAYERS)
     final_num_cells: int | None = flag(None, "its cells in each stage, in nb201", **NUM_CELLS)
+    final_network: str = flag(
+        "papers",
+        "any lets the finalists differ in skeleton and size too; --preset own implies it, unless "
+        "--table or another --final flag is given",
+        choices=("papers", "any"),
+    )
     finalists: int = flag(0, "train this many cells, and let the validation images choose", low=0)
     finalist_steps: int | None = flag(
-        None, "the steps of a full-length training (default: 500, or 25 epochs if fewer)", low=1
+        None, "the steps of a finalist's longest training (default: to suit the data)", low=1
     )
     finalist_madds: float | None = flag(
         None, "shrink finalists to this many million MACs (default: 5 on a CPU, else 600)", above=0
@@ -91,6 +98,7 @@ class SearchFlags(RunFlags):
             {"fitness": "proxy", "num_cells": 1, "generations": 30, "pop_size": 50}
             | {"finalists": 24, "batch_size": 64, "train_portion": 0.8},
         ),
+        ({"preset": "own", "final_network": "any"}, {"finalists": 12}),
         (
             {"preset": "demo"},
             {"dataset": "shapes", "max_images": 1000, "generations": 4, "pop_size": 6}
@@ -104,6 +112,8 @@ class SearchFlags(RunFlags):
         objectives = _words(given.get("objectives") or [])
         if len(objectives) > 1 and any(map(callable, objectives)):
             given = {"algo": "nevonas"} | given
+        if given.get("preset") == "own" and not any(map(given.get, (*_FINAL_SIZE, "table"))):
+            given = {"final_network": "any"} | given
         return super().resolve(given, **facts)
 
     def __post_init__(self) -> None:
@@ -119,6 +129,10 @@ class SearchFlags(RunFlags):
             raise UserError(f"--tsize {self.tsize} is larger than --pop_size {self.pop_size}")
         if self.train_portion >= 1:
             raise UserError("--train_portion must be below 1, to leave images to validate")
+        if self.final_network == "any" and any(getattr(self, name) for name in _FINAL_SIZE):
+            raise UserError(
+                "--final_network any chooses the size: leave out the other --final flags"
+            )
         if self.race and self.chosen_fitness != "supernet":
             raise UserError("--race needs --fitness supernet")
 
@@ -178,6 +192,10 @@ class SearchFlags(RunFlags):
         return next(filter(callable, self.objectives), self.fitness)
 
     @property
+    def chooses_network(self) -> bool:
+        return self.final_network == "any" and self.finalists > 0
+
+    @property
     def needs_images(self) -> bool:
         return self.finalists > 0 or not callable(self.chosen_fitness)
 
@@ -209,6 +227,8 @@ class SearchFlags(RunFlags):
             reasons |= dict.fromkeys(sizes, "on a fitness of your own")
         if not self.finalists:
             reasons |= dict.fromkeys(("finalist_steps", "finalist_madds"), "without --finalists")
+        if self.chooses_network:
+            reasons["finalist_madds"] = "where the finalists are trained at their real size"
         if "novelty" not in self.objectives:
             reasons["knn"] = "unless novelty is an objective"
         other_algos = {"evnas": ["stale_survivors"], "nevonas": ["tsize"]}

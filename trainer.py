@@ -24,8 +24,11 @@ from backends import Backend
 from flags import LAYERS, NUM_CELLS, WIDTH, RunFlags, flag
 from image_data import Data
 from loops import testing
+from networks import pooled
 from runtime import UserError, machine, messages, run_folder, say
 from spaces import DARTS, NB201, space_of
+
+FEWEST_STEPS = 300  # with fewer, a training from scratch warns
 
 
 @dataclass
@@ -53,6 +56,10 @@ class TrainFlags(RunFlags):
     _: KW_ONLY
     balance_classes: bool = flag(False, "draw as many images of each class in every epoch")
     keep: str = flag("last", "best keeps the epoch that validates best", choices=("last", "best"))
+    skeleton: str = flag(
+        "papers", "what holds the cells, in nb201", choices=("papers", *pooled.SKELETONS)
+    )
+    head: str = flag("max", "how the other skeletons pool their last maps", choices=("max", "mean"))
 
     OVERRIDES = [  # noqa: RUF012
         (
@@ -65,7 +72,9 @@ class TrainFlags(RunFlags):
 
     def blueprint(self) -> checkpoints.Blueprint:
         depth = getattr(self, space_of(cell_files.load(self.arch)).depth_flag)
-        return checkpoints.Blueprint(self.arch, self.init_channels, depth, self.IMAGENET)
+        return checkpoints.Blueprint(
+            self.arch, self.init_channels, depth, self.IMAGENET, self.skeleton, self.head
+        )
 
     def load_data(self, device: torch.device) -> Data:
         space = space_of(cell_files.load(self.arch))
@@ -91,6 +100,8 @@ def _trained(kind: type[TrainFlags], given: dict[str, Any]) -> checkpoints.Class
         raise UserError(f"{given['weights']} has another stem: fine-tune it with {other}")
     if given.get("in_channels") not in (None, trained.spec.shape[0]):
         raise UserError(f"{given['weights']} takes --in_channels {trained.spec.shape[0]}")
+    if given.get("skeleton") not in (None, trained.blueprint.skeleton):
+        raise UserError(f"{given['weights']} has --skeleton {trained.blueprint.skeleton}")
     return trained
 
 
@@ -99,6 +110,7 @@ def _settings(kind: type[TrainFlags], given: dict[str, Any]) -> TrainFlags:
     implied: dict[str, Any] = {"arch": str(cell_files.load(kind.arch))}
     if "arch" in given:
         implied |= legacy.implied_by_run(given["arch"])
+        implied |= {} if kind.IMAGENET else cell_files.training_of(given["arch"])
         given = given | {"arch": str(cell_files.load(given["arch"]))}
     if run_folder.continues(given):
         return kind.resumed(kind.SCRIPT, given)
@@ -108,7 +120,7 @@ def _settings(kind: type[TrainFlags], given: dict[str, Any]) -> TrainFlags:
         found, (channels, *sides) = trained.blueprint, trained.spec.shape
         implied |= {"arch": found.genotype, "init_channels": found.init_channels}
         implied[space_of(cell_files.load(found.genotype)).depth_flag] = found.depth
-        implied["in_channels"] = channels
+        implied |= {"in_channels": channels, "skeleton": found.skeleton, "head": found.head}
         if trained.data:  # one of ours
             implied |= {"image_size": min(sides)} | legacy.implied_by(trained.data)
     space = space_of(cell_files.load((implied | given)["arch"]))
@@ -222,6 +234,12 @@ def run(kind: type[TrainFlags], given: dict[str, Any], load: Callable[..., Data]
         say(f"network: {params} parameters, {madds} multiply-adds")
         if kind.IMAGENET and trainer.sizes["madds"] > 600e6:
             say("note: that is over the mobile setting's 600 M multiply-adds")
+        steps = flags.epochs * len(trainer.learner.steps(trainer.images_an_epoch))
+        if steps < FEWEST_STEPS and not flags.weights:
+            say(
+                f"warning: {steps} steps are too few for most networks to learn; "
+                f"for {FEWEST_STEPS} or more, raise --epochs or lower --batch_size"
+            )
         with folder.open_for(flags, device, data.fingerprint) as checkpoint:
             if checkpoint:
                 with folder.fitting():

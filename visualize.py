@@ -18,6 +18,7 @@ import numpy as np
 
 import cell_files
 import genotypes
+import networks
 import novelty
 from flags import Parser
 from runtime import UserError, messages, storage
@@ -84,7 +85,7 @@ def _draw_graph(axes: Any, names: list[str], edges: list[tuple[int, int, str]]) 
     axes.axis("off")
 
 
-def draw_cell(cell: genotypes.Cell, path: str | Path) -> None:
+def draw_cell(cell: genotypes.Cell, path: str | Path, caption: str = "") -> None:
     """An edge starts at a dot and passes behind any bars on its way to its arrowhead."""
     found = genotypes.connections(cell)
     graphs = {}
@@ -103,6 +104,8 @@ def draw_cell(cell: genotypes.Cell, path: str | Path) -> None:
     for axes, (title, graph) in zip(panels, graphs.items(), strict=True):
         _draw_graph(axes, *graph)
         axes.set_title(title)
+    if caption:
+        figure.supxlabel(caption, size=8)
     _save(figure, path)
 
 
@@ -214,7 +217,11 @@ def draw_run(folder: Path) -> None:
     else:
         draw_training(history, folder / "training.png")
     if result:
-        draw_cell(Member.read(result).cell, folder / "cell.png")
+        cell, config = Member.read(result).cell, folder / "config.json"
+        settings = result.get("training") or (storage.read_json(config) if config.exists() else {})
+        pooled = settings.get("skeleton", "papers") != "papers"
+        around = networks.describe(cell, settings).partition(";")[0] if pooled else ""
+        draw_cell(cell, folder / "cell.png", around)
     if "front" in result and result["front"][0].keys() - {"genotype", "fitness"}:
         draw_front(history[-1]["population"], result["front"], folder / "front.png")
 

@@ -15,12 +15,15 @@ from backends import latency
 from evaluation import series
 from flags import Settings
 from loading import reading
-from runtime import UserError, machine
+from runtime import UserError, machine, storage
 from spaces import space_of
 from train_final import train
 from trainer import TrainFlags
 
-_RECIPE = "epochs batch_size learning_rate nesterov weight_decay grad_clip cutout".split()
+_RECIPE = """epochs batch_size learning_rate nesterov weight_decay grad_clip cutout warmup_epochs
+    label_smooth orthogonal crop_padding auxiliary drop_path_prob
+    no_flip no_crop image_size""".split()
+_SHAPE = ("skeleton", "head")
 
 
 class Comparison(series.Experiment):
@@ -28,13 +31,19 @@ class Comparison(series.Experiment):
 
     def __init__(self, args: Any, rest: list[str], folder: Path, device: Settings) -> None:
         super().__init__(args, folder, device, (18, 19, 20))
-        cells = {" ".join(name.split()): cell_files.load(name) for name in [*args.arch, "ResNet"]}
+        archs = {" ".join(name.split()): name for name in [*args.arch, "ResNet", "PlainCNN"]}
+        cells = {label: cell_files.load(arch) for label, arch in archs.items()}
         given, first = TrainFlags.parse(None, rest) | self.training, next(iter(cells.values()))
         if given.get("weights"):
             raise UserError("compare trains from scratch: leave out --weights")
         for arch in args.arch:
             given = legacy.implied_by_run(arch) | given
-        recipe = TrainFlags.resolve(given | {"arch": str(first)}, space=space_of(first).name)
+        # The added rows cannot have an auxiliary head or drop-path, so by default no row has.
+        settings = {"auxiliary": False, "drop_path_prob": 0.0} | cell_files.training_of(
+            args.arch[0]
+        )
+        settings |= given | {"arch": str(first)}
+        recipe = TrainFlags.resolve(settings, space=space_of(first).name)
         # Three stages of cells with two reductions between them, in either space.
         depths = {"layers": recipe.layers, "num_cells": max(1, (recipe.layers - 2) // 3)}
         if space_of(first).name == "nb201":
@@ -45,9 +54,16 @@ class Comparison(series.Experiment):
         for label, cell in cells.items():
             depth = space_of(cell).depth_flag
             row = {name: getattr(recipe, name) for name in _RECIPE} | {depth: depths[depth]}
-            row |= {name: x for name, x in given.items() if name == depth or name not in depths}
+            if depth == "num_cells":
+                row |= {"skeleton": recipe.skeleton, "head": recipe.head}
+                row = {k: x for k, x in row.items() if k not in ("auxiliary", "drop_path_prob")}
+            row |= {k: x for k, x in given.items() if k == depth or k not in (*depths, *_SHAPE)}
+            if label != next(iter(cells)):  # a network that comes with its own skeleton keeps it
+                own = cell_files.training_of(archs[label])
+                row |= {name: own[name] for name in (*_SHAPE, depth) if name in own}
             row["arch"] = str(cell)
             self.rows[label] = row | {"init_channels": self._width(TrainFlags.resolve(row), target)}
+        self.rows = legacy.comparison(self.rows, folder)
 
     def _network(self, flags: TrainFlags) -> Any:
         return flags.blueprint().build(self.classes, self.shape[0])
@@ -71,6 +87,8 @@ class Comparison(series.Experiment):
                 result = self.once(train, self.path(label, seed), row | {"seed": seed})
                 figures = {"test top1": result["top1"], "channels": row["init_channels"]}
                 figures |= {f"{size} (M)": result[size] / 1e6 for size in ("params", "madds")}
+                history = storage.read_history(self.path(label, seed))
+                figures["training (s)"] = sum(line["seconds"] for line in history)
                 self.record(label, seed, row["arch"], figures | {"latency (ms)": times[label]})
         top1 = {label: [run["test top1"] for run in runs] for label, runs in self.figures.items()}
         best = max(top1, key=lambda label: float(np.mean(top1[label])))

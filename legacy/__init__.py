@@ -1,4 +1,4 @@
-"""What serves only the runs of evnas 0.1, which read and split their data otherwise."""
+"""What serves only old runs, above all those of evnas 0.1, which split their data otherwise."""
 
 import os
 import re
@@ -30,6 +30,21 @@ def implied_by_experiment(configs: list[Path]) -> dict[str, str]:
     """The runs of one experiment share a split, so one that began in 0.1 goes on as it did then."""
     old = any(storage.read_json(path).get("legacy", "all") == "all" for path in configs)
     return {"legacy": "all"} if old else {}
+
+
+def comparison(rows: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """A comparison that began in 0.2 had no plain CNN, and goes on with the rows that it had."""
+    if not (config := folder / "experiment.json").exists():
+        return rows
+    old = storage.read_json(config)["plan"]["rows"]
+    free = ("gpu", "device", "data", "backend", "accumulate", "precision", "eval_batch_size")
+    same = all(
+        rows.get(k, {}).get(name) == x
+        for k in old
+        for name, x in old[k].items()
+        if name not in free
+    )
+    return old if same and [*old, "PlainCNN"] == [*rows] else rows
 
 
 def fingerprinted(mode: str, splits: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""What is wrapped around learner.py's plain training step: parts, processes and half precision."""
+"""What is wrapped around learner.py's plain training step: parts, processes, half precision."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import parallel
 
 Pass = Callable[..., Tensor]  # from a batch to its summed loss
+_TURN = 0.3  # an orthogonalised gradient's size, which suits the other weights' learning rate
 
 
 def accumulated(gradients: Pass) -> Pass:
@@ -38,6 +39,34 @@ def shared(gradients: Pass, parameters: list[nn.Parameter], record: Callable[...
 
     recorded = record(own)
     return over_the_processes
+
+
+def orthogonalised(gradients: Pass, net: nn.Module) -> Pass:
+    """Each dense convolution's gradient gets singular values near 1, so all directions learn.
+
+    This follows Muon (Jordan et al. 2024), but leaves the momentum to SGD. BN undoes the size of
+    these weights, so holding it fixed makes the learning rate the share by which they turn.
+    """
+    dense = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
+
+    def turned(*batch: Any) -> Tensor:
+        loss = gradients(*batch)
+        for weight in (layer.weight for layer in dense[1:]):  # the first has too few inputs
+            if weight.grad is not None:
+                weight.detach().mul_(len(weight) ** 0.5 / weight.detach().norm())
+                weight.grad.copy_(_TURN * _orthogonal(weight.grad.flatten(1)).view(weight.shape))
+        return loss
+
+    return turned
+
+
+def _orthogonal(x: Tensor) -> Tensor:
+    """Three steps of the Newton-Schulz iteration, with Muon's coefficients."""
+    x = x / (x.norm() + 1e-12)
+    for _ in range(3):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
 
 
 class Scaled:

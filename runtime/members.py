@@ -1,6 +1,6 @@
 """A member of a population: a cell, and what has been measured of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,14 +11,17 @@ import genotypes
 class Member:
     genotype: str
     figures: dict[str, float]  # the fitness, and perhaps novelty, sizes or a finalist's accuracy
+    training: dict[str, Any] = field(default_factory=dict)  # a finalist's flags for train_final.py
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
-        return cls(stored["genotype"], {k: x for k, x in stored.items() if k != "genotype"})
+        figures = {k: x for k, x in stored.items() if k not in ("genotype", "training")}
+        return cls(stored["genotype"], figures, stored.get("training", {}))
 
     def stored(self) -> dict[str, Any]:
         """As a run's files hold it."""
-        return {"genotype": self.genotype, **self.figures}
+        training = {"training": self.training} if self.training else {}
+        return {"genotype": self.genotype, **self.figures, **training}
 
     @cached_property
     def cell(self) -> genotypes.Cell:

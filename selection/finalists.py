@@ -1,117 +1,83 @@
-"""Which cells become finalists, and how successive halving picks one of them."""
+"""Successive halving among the finalists, until the validation images can tell no more."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-import genotypes
-import novelty
-from runtime import say
 from runtime.members import Member
 from selection.trials import Trials
 
 
 class Round(NamedTuple):
-    steps: float  # as a share of a full-length training
+    steps: float  # as a share of a finalist's longest training
     seeds: Sequence[int]
-    keep: float  # the share of all finalists that goes on; 0 in the last round
+    keep: float  # the share of all finalists that goes on
 
 
 _ROUNDS = [Round(1 / 4, [0], 1 / 2), Round(1 / 2, [1], 1 / 4)]
-_ROUNDS += [Round(1, [2], 1 / 8), Round(1, [2, 3, 4], 0)]
-# Where seeds differ by more than the validation images can tell, the finals go on to these.
-_NOISY_ROUNDS = [*_ROUNDS[:2], Round(1, [2, 3, 4], 1 / 8), Round(1, range(2, 8), 0)]
-# The standard errors by which a finalist must beat the fast pick. A shrunk network flatters light
+_ROUNDS += [Round(1, [2, 3], 1 / 8), Round(1, [2, 3, 4, 5], 0)]
+# The standard errors by which a finalist must beat the default. A shrunk network flatters light
 # cells, whose early lead the full one's longer training takes back, so there they need more.
 _MARGIN, _MARGIN_IF_FLATTERED = 1, 3
 
 
-def _items(member: Member) -> frozenset[Hashable]:
-    return frozenset(genotypes.connections(member.cell))
-
-
-def living(members: list[Member]) -> list[Member]:
-    return [member for member in members if not genotypes.is_dead(member.cell)]
-
-
-def distinct(members: list[Member]) -> list[Member]:
-    """One member for each cell, fittest first."""
-    found: dict[frozenset[Hashable], Member] = {}
-    for member in sorted(members, key=lambda member: -member["fitness"]):
-        found.setdefault(_items(member), member)
-    return list(found.values())
-
-
-def shortlist(front: list[Member], met: list[Member], count: int) -> list[Member]:
-    """The fittest of the front, the rest of it, and then others that the search has met.
-
-    Each place goes to the cell most unlike those chosen. The first places are open only to the
-    fittest, and the last to all.
-    """
-    chosen = {_items(front[0]): front[0]}
-    for members in front, distinct(living(met)):
-        pool = {items: member for member in members if (items := _items(member)) not in chosen}
-        places = min(count - len(chosen), len(pool))
-        for place in range(1, places + 1):
-            eligible = list(pool)[: math.ceil(len(pool) * place / places)]
-            items = max(eligible, key=lambda a: min(novelty.dissimilarity(a, b) for b in chosen))
-            chosen[items] = pool.pop(items)
-    return list(chosen.values())
-
-
 def decide(trials: Trials, save: Callable[[], None]) -> dict[str, Any]:
     """The winner's entries of result.json. `save` is called after every training."""
-    fast = trials.finalists[0] if trials.flags.preset == "own" else None  # it stays to the end
-    running = _hold(_ROUNDS, trials, fast, save)
-    if _seed_error(running) > _sampling_error(max(m["val_top1"] for m in running), trials):
-        say("the seeds disagree, so the last two rounds get more of them")
-        running = _hold(_NOISY_ROUNDS, trials, fast, save)
-    winner, verdict = _winner(running, trials, fast)
-    ranked = sorted(trials.finalists, key=lambda m: (-m["steps"], -m["seeds"], -m["val_top1"]))
-    ranked.sort(key=lambda member: member is not winner)
+    running, images = trials.finalists, len(trials.val)
+    chance = 100 * int(trials.val.labels.bincount().max()) / images
+    enough = chance + max(3 * _error(chance, images), (100 - chance) / 10)
+    for steps, seeds, keep in _ROUNDS:
+        places = max(2, math.ceil(len(trials.finalists) * keep))
+        if steps < 1 and len(running) <= places:
+            continue
+        trials.run(running, steps, seeds, save)
+        # By the summed validation loss so far, which tells cells apart before accuracy does.
+        rivals = sorted(filter(trials.may_win, running), key=trials.summed_loss)
+        best = max(rivals, key=lambda member: member["val_top1"])
+        learned, worst = best["val_top1"] >= enough, min(m["val_top1"] for m in rivals[:places])
+        tied = learned and best["val_top1"] - worst <= 2 * _error(worst, images)
+        if (tied and steps > 1 / 4) or (not learned and steps == 1):
+            break
+        if learned or steps > 1 / 4:
+            running = list(dict.fromkeys([*trials.kept, *rivals[:places]]))
+    winner, verdict = _winner(best, trials)
+    if not learned:
+        winner = trials.finalists[0]
+        verdict = (
+            f"No finalist has learned much: the best has {best['val_top1']:.1f} %, and guessing "
+            f"gives {chance:.1f} %. So this choice means little. Check the labels, or resume with "
+            "a higher --finalist_steps."
+        )
+    elif tied and len(rivals) > 1:
+        verdict = (
+            f"The {images:,} validation images cannot tell the best finalists apart. {verdict}"
+        )
+    ranked = sorted(
+        trials.finalists, key=lambda m: (m is not winner, -trials.rank(m), -m["val_top1"])
+    )
     return winner.stored() | {"finalists": [m.stored() for m in ranked], "verdict": verdict}
 
 
-def _hold(rounds: list[Round], trials: Trials, fast: Member | None, save: Any) -> list[Member]:
-    """Returns those who are in the last round."""
-    running, trials.losses = trials.finalists, {member: {} for member in trials.finalists}
-    chance = 100 * int(trials.val.labels.bincount().max()) / len(trials.val)
-    above_chance = chance + 3 * _sampling_error(chance, trials)
-    for steps, seeds, keep in rounds:
-        places = max(2, math.ceil(len(trials.finalists) * keep))
-        if keep and len(running) <= places:
-            continue
-        trials.run(running, math.ceil(steps * trials.steps), seeds, save)
-        learning = max(m["val_top1"] for m in running) >= above_chance
-        if keep and (learning or steps >= 1 / 2):
-            # By the summed validation loss so far, which tells cells apart before accuracy does.
-            order = {m: (m is not fast, sum(trials.losses[m].values())) for m in running}
-            running = sorted(running, key=order.__getitem__)[:places]
-    return running
+def _error(top1: float, images: int) -> float:
+    """The standard error of an accuracy. Two more hits and misses keep it above 0 at the ends."""
+    share = (top1 / 100 * images + 2) / (images + 4)
+    return 100 * math.sqrt(share * (1 - share) / images)
 
 
-def _seed_error(running: list[Member]) -> float:
-    """Of a finalist's mean, from all their deviations."""
-    return math.sqrt(np.mean([m["val_deviation"] ** 2 / m["seeds"] for m in running]))
-
-
-def _sampling_error(top1: float, trials: Trials) -> float:
-    return math.sqrt(top1 * (100 - top1) / len(trials.val))
-
-
-def _winner(running: list[Member], trials: Trials, fast: Member | None) -> tuple[Member, str]:
-    best = max(running, key=lambda member: member["val_top1"])
-    if not fast:
-        return best, "The first did best on the validation images."
-    if best is fast:
-        return fast, "The fast pick stays: it did best on the validation images."
-    flattered = trials.shrunk and best["params"] < 0.9 * fast["params"]
-    errors = math.sqrt(2) * _seed_error(running), _sampling_error(best["val_top1"], trials)
-    margin = (_MARGIN_IF_FLATTERED if flattered else _MARGIN) * math.hypot(*errors)
-    lead = best["val_top1"] - fast["val_top1"]
-    figures = f"it is {lead:.1f} points behind the best, and the margin is {margin:.1f}"
+def _winner(best: Member, trials: Trials) -> tuple[Member, str]:
+    if not trials.kept or best is trials.kept[0]:
+        return best, "The winner had the highest validation accuracy."
+    default, sampling = trials.kept[0], _error(best["val_top1"], len(trials.val))
+    of_seeds = [
+        m.figures.get("val_deviation", sampling) / m["seeds"] ** 0.5 for m in (best, default)
+    ]
+    flattered = trials.shrunk and best["params"] < 0.9 * default["params"]
+    margin = (_MARGIN_IF_FLATTERED if flattered else _MARGIN) * math.hypot(sampling, *of_seeds)
+    lead = best["val_top1"] - default["val_top1"]
+    name = "the default network" if default.training else "the cell with the best fitness"
     if lead > margin:
-        return best, f"The fast pick is replaced: {figures}."
-    return fast, f"The fast pick stays: {figures}."
+        return best, f"The winner replaces {name}, which it beat by {lead:.1f} points."
+    return default, (
+        f"The winner is {name}. Another was {lead:.1f} points ahead of it, "
+        f"but a lead of under {margin:.1f} points may be luck."
+    )

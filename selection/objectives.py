@@ -16,7 +16,7 @@ from spaces import Sizes
 
 _Figures = dict[str, np.ndarray]
 _COSTS = ("params", "madds", "latency")
-_RESULT_KEYS = """format genotype fitness front finalists verdict folder
+_RESULT_KEYS = """format genotype fitness front finalists verdict folder training
     steps seeds val_loss val_top1 val_deviation""".split()
 
 
@@ -29,6 +29,8 @@ class Objectives:
             self.sizes = Sizes(space, *reading.dimensions(flags))
         self.limits = np.array([flags.max_params or np.inf, flags.max_madds or np.inf]) * 1e6
         self.limited = bool(np.isfinite(self.limits).any())
+        if flags.chooses_network:  # its width is then fitted to the limits, whatever the cell
+            self.limited = False
 
         def milliseconds(cell: Cell) -> float:
             return latency.milliseconds(self.sizes.network(cell), self.sizes.image_shape, device)

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+import networks
 import visualize
 from nasbench import Table
 from runtime import messages, say
 from runtime.members import Member
 from search_flags import SearchFlags
+from selection import designs
 
 
 def generation(line: dict[str, Any], generations: int) -> None:
@@ -43,7 +45,26 @@ def _table(members: list[dict[str, Any]]) -> str:
     )
 
 
-def closing(flags: SearchFlags, result: dict[str, Any], folder: Path, table: Table | None) -> None:
+def _network(member: Member) -> str:
+    """Its validation accuracy, its size and what it is."""
+    params, madds = (messages.millions(member[name]) for name in ("params", "madds"))
+    what = networks.describe(member.cell, member.training)
+    return f"{member['val_top1']:.1f} %, with {params} parameters and {madds} MACs\n    {what}"
+
+
+def _classifier(result: dict[str, Any], folder: Path) -> None:
+    winner, *others = map(Member.read, result["finalists"])
+    say("\nValidation accuracy after a short training:")
+    say(f"  the winner: {_network(winner)}")
+    for plain in filter(designs.is_plain_cnn, others):
+        say(f"  a plain CNN: {_network(plain)}")
+    longest = [m for m in others if m["seeds"] == winner["seeds"] and not designs.is_plain_cnn(m)]
+    for member in longest[:2]:
+        say(f"  a runner-up: {_network(member)}")
+    say(f"{result['verdict']}\nAll the finalists are in {folder / 'result.json'}.")
+
+
+def _cells(result: dict[str, Any], folder: Path) -> None:
     if "front" in result:
         say(f"\nthe front:\n{_table(result['front'])}")
     if "finalists" in result:
@@ -54,6 +75,10 @@ def closing(flags: SearchFlags, result: dict[str, Any], folder: Path, table: Tab
             "let validation images choose among them, resume this run with --finalists K."
         )
     say(f"\nbest cell, with fitness {result['fitness']:.4g}:\n{result['genotype']}")
+
+
+def closing(flags: SearchFlags, result: dict[str, Any], folder: Path, table: Table | None) -> None:
+    (_classifier if "training" in result else _cells)(result, folder)
     if messages.is_main() and visualize.available():
         visualize.draw_run(folder)
     if table:
@@ -61,5 +86,6 @@ def closing(flags: SearchFlags, result: dict[str, Any], folder: Path, table: Tab
     if isinstance(flags.dataset, str):
         arguments = ["--arch", folder]
         for name, value in flags.for_training().items():
-            arguments += [f"--{name}"] if value is True else [f"--{name}", value]
+            if name not in result.get("training", {}):
+                arguments += [f"--{name}"] if value is True else [f"--{name}", value]
         say(f"\nto train it:\n{messages.command('train_final', *arguments)}")

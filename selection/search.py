@@ -9,22 +9,26 @@ import numpy as np
 import torch
 
 import evolution
+import genotypes
 import image_data
 import novelty
 from evolution import RandomSearch
 from fitness import FITNESS
+from flags import Settings
 from loops.scoring import CellFitness, Fitness
-from runtime import UserError
+from runtime import UserError, storage
 from runtime.members import Member
 from runtime.run_folder import RunFolder
 from search_flags import SearchFlags
-from selection import finalists, report
+from selection import finalists, report, shortlist
+from selection.designs import Designer
 from selection.objectives import Objectives
 from selection.trials import Trials
 
 
 def load_data(flags: SearchFlags, device: torch.device) -> image_data.Data:
-    return image_data.load(flags, device, flags.space, flags.train_portion, to_search=True)
+    portion, whole = flags.train_portion, flags.chooses_network
+    return image_data.load(flags, device, flags.space, portion, to_search=True, full_size=whole)
 
 
 class Search:
@@ -38,6 +42,9 @@ class Search:
         self.known = [self.space.encode(Member(text, {}).cell) for text in flags.start_from or []]
         if self.objectives.limited:
             self.objectives.check_limits(self.known)
+        if self.data and flags.chooses_network:  # now, since the limits may leave no network
+            least = Member(str(self.space.derive(np.zeros(self.space.gene_shape))), {})
+            Designer(flags, self.data).finalists([least], 1)
         if callable(f := flags.chosen_fitness):
             same = (one for one in self.objectives.measures.values() if one.function is f)
             self.fitness: Fitness = next(same, CellFitness(flags, device, "the fitness", f))
@@ -105,23 +112,48 @@ class Search:
     def _front(self) -> list[Member]:
         """The distinct cells of the last front, fittest first. Unlike the papers', none is dead."""
         for generation in reversed(range(len(self.history))):
-            if living := finalists.living(self.population(generation)):
+            if living := shortlist.living(self.population(generation)):
                 first, *_ = evolution.non_dominated_sort(self.objectives.of(living))
-                return finalists.distinct([living[n] for n in first])
+                return shortlist.distinct([living[n] for n in first])
         raise UserError(
             "no cell of this search has a path from its input to its output: "
             "raise --generations or, in a new run, --pop_size or the size limit"
         )
 
+    def _score(self, members: list[Member]) -> None:
+        """Whole networks may have cells that the evolution has not met."""
+        cells = [member.cell for member in members]
+        scores = {"fitness": self.fitness, **self.objectives.measures}
+        figures = {name: x.score_cells(cells) for name, x in scores.items() if name != "latency"}
+        if "novelty" in self.objectives.names:
+            items = list(map(genotypes.connections, cells))
+            figures["novelty"] = novelty.novelty(items, self.archive, self.flags.knn)
+        for n, member in enumerate(members):
+            member.figures |= {name: x[n].item() for name, x in figures.items()}
+
+    def _carried(self) -> Settings:
+        """What a training of the winner takes over from the search."""
+        settings = self.flags.for_training() | {"batch_size": self.flags.batch_size}
+        if self.flags.chooses_network and self.flags.image_size:
+            settings["image_size"] = self.flags.image_size
+        return {name: x for name, x in settings.items() if name not in ("dataset", "data", "gpu")}
+
     def conclude(self) -> dict[str, Any]:
         """Write result.json: the fittest of the front or the best finalist, and the front."""
+        if (finished := self.folder.path / "result.json").exists():  # and nothing has been amended
+            return storage.read_json(finished)
         flags, front = self.flags, self._front()
         result = front[0].stored()
         if flags.algo == "nevonas" or len(self.objectives.names) > 1:
             result["front"] = [member.stored() for member in front]
         if self.data and flags.finalists:
             met = {x["genotype"]: x for line in self.history for x in line["population"]}
-            chosen = finalists.shortlist(front, [*map(Member.read, met.values())], flags.finalists)
+            chosen = shortlist.choose(front, [*map(Member.read, met.values())], flags.finalists)
             trials = Trials(flags, self.data, chosen, self.trainings)
+            if flags.chooses_network:
+                self._score(trials.finalists)
+                result = {"front": result["front"]} if "front" in result else {}
             result |= finalists.decide(trials, lambda: self.folder.save(self._state()))
+            if flags.preset == "own" or flags.chooses_network:
+                result["training"] = self._carried() | result.get("training", {})
         return self.folder.write("result.json", result)

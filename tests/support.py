@@ -96,5 +96,7 @@ def image_folder(root, classes=("a", "b"), count=6, shape=(8, 8, 3), extension="
 def unpack_cifar(folder):
     """The first 100 test images of each class."""
     archive = SHARED / "data/cifar10_jpeg.tar.xz"
-    subprocess.run(["tar", "-xf", archive, "--wildcards", "*test/*/00??.jpg"], cwd=folder, check=True)
+    subprocess.run(
+        ["tar", "-xf", archive, "--wildcards", "*test/*/00??.jpg"], cwd=folder, check=True
+    )
     return str(folder)

@@ -173,13 +173,17 @@ def test_compare_trains_at_one_size_beside_resnet():
         ]
     )
     found = rows("runs/compare")
-    assert list(found) == ["DARTS_V2", CELL_201, "ResNet"]
+    assert list(found) == ["DARTS_V2", CELL_201, "ResNet", "PlainCNN"]
     for runs in found.values():
         assert len(runs) == 2 and runs[0]["params (M)"] == pytest.approx(0.03, rel=0.15)
-        assert runs[0]["latency (ms)"] > 0
+        assert runs[0]["latency (ms)"] > 0 and runs[0]["training (s)"] > 0
     configs = [utils.read_json(path) for path in Path("runs/compare").glob("*/seed0/config.json")]
-    assert {config["learning_rate"] for config in configs} == {0.025}
-    assert Path("runs/compare/table.md").read_text("utf-8").count("the noise of") == 2
+    recipes = {(x["learning_rate"], x["auxiliary"], x["drop_path_prob"]) for x in configs}
+    assert recipes == {(0.025, False, 0)} and sorted(x["skeleton"] for x in configs)[-2:] == [
+        "papers",
+        "plain",
+    ]
+    assert Path("runs/compare/table.md").read_text("utf-8").count("the noise of") == 3
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5, 10])

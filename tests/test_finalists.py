@@ -1,5 +1,6 @@
 """Dead cells, finalists, and the network that limits and commands describe."""
 
+import collections
 import itertools
 import os
 import shlex
@@ -11,9 +12,13 @@ import pytest
 import torch
 
 import genotypes
+import learner
 import model
 import train_final
 import utils
+from networks import pooled
+from runtime.members import Member
+from selection import shortlist
 from selection.trials import Trials
 from support import SEARCH, TRAIN, finish, populations, refusal, start, words
 from train_search import main, search
@@ -74,9 +79,8 @@ def test_a_search_killed_among_its_finalists_resumes_and_two_processes_share_the
     assert resumed.count("val top-1") <= capsys.readouterr().out.count("val top-1") - 3
     finish(start("train_search.py", *words(OWN), "--save", "two", processes=2))
     assert result("cut") == result("whole") == result("two")
-    finalists = result("whole")["finalists"]
-    assert len({member["genotype"] for member in finalists}) == 5
-    assert all(member["genotype"] in resumed.partition("the finalists:")[2] for member in finalists)
+    assert len({member["genotype"] for member in result("whole")["finalists"]}) == 5
+    assert f"the winner: {result('whole')['val_top1']:.1f} %" in resumed
 
 
 def test_a_core_for_each_finalist_gives_the_same_result_also_after_a_sigterm_to_all():
@@ -93,73 +97,113 @@ def test_a_core_for_each_finalist_gives_the_same_result_also_after_a_sigterm_to_
     assert result("one") == result("two")
 
 
+def scripted(monkeypatch, outcome, **settings):
+    """A search whose finalists get outcome(place, seed): its result, and those pairs in order."""
+
+    def trained(trials, member, seed, steps):
+        calls.append((trials.finalists.index(member), seed))
+        return outcome(*calls[-1])
+
+    calls = []
+    monkeypatch.setattr(Trials, "_train", trained)
+    return search(**OWN | {"finalists": 8, "max_images": 400} | settings), calls
+
+
 @pytest.mark.parametrize(
     ("preset", "lead", "replaced"), [("own", 3, False), ("own", 30, True), ("fast", 3, True)]
 )
 def test_the_fast_pick_stays_to_the_end_and_yields_only_to_a_margin(
     preset, lead, replaced, monkeypatch
 ):
-    def trained(finals, member, seed, steps):  # the last on the shortlist is the best
-        place = finals.finalists.index(member)
+    def outcome(place, seed):  # the last on the shortlist is the best
         return [9 - place, 50 + lead * place / 7 + seed % 2]
 
-    monkeypatch.setattr(Trials, "_train", trained)
-    found = search(**OWN | {"preset": preset, "algo": "nevonas", "finalists": 8, "max_images": 400})
-    fast, by_cell = found["front"][0]["genotype"], {m["genotype"]: m for m in found["finalists"]}
-    assert (found["genotype"] != fast) == replaced
-    assert sorted(member["steps"] for member in found["finalists"]) == [2, 2, 2, 2, 4, 4, 8, 8]
-    assert by_cell[fast]["steps"] == (8 if preset == "own" else 2)
-    assert ("is replaced" in found["verdict"]) == (replaced and preset == "own")
+    found, calls = scripted(monkeypatch, outcome, preset=preset, algo="nevonas")
+    assert (found["genotype"] != found["front"][0]["genotype"]) == replaced
+    assert ((0, calls[-1][1]) in calls) == (preset == "own")
+    assert ("may be luck" in found["verdict"]) == (not replaced)
 
 
-@pytest.mark.parametrize(
-    ("madds", "light", "replaced"), [(99, True, True), (1e-6, False, True), (1e-6, True, False)]
-)
-def test_a_light_cell_needs_a_wider_margin_in_a_shrunk_network(madds, light, replaced, monkeypatch):
-    def trained(finals, member, seed, steps):  # a lead of two standard errors of 80 images
-        fast = member is finals.finalists[0]
-        member.figures["params"] = 50 if light and not fast else 100
-        return [1, 39 if fast else 50]
-
-    monkeypatch.setattr(Trials, "_train", trained)
-    final = {"image_size": 16, "final_channels": 16}
-    found = search(**OWN | final | {"max_images": 400, "finalist_madds": madds})
-    assert ("is replaced" in found["verdict"]) == replaced
+@pytest.mark.parametrize(("madds", "replaced"), [(99, True), (1e-6, False)])
+def test_a_light_cell_needs_a_wider_margin_in_a_shrunk_network(madds, replaced, monkeypatch):
+    sizes = iter([100] + [50] * 7)
+    monkeypatch.setattr(model, "count_params", lambda net: next(sizes, 1))
+    settings = {"image_size": 16, "final_channels": 16, "finalist_madds": madds}
+    found, _ = scripted(monkeypatch, lambda place, seed: [1, 50 if place else 35], **settings)
+    assert ("replaces" in found["verdict"]) == replaced
 
 
 def test_a_cut_goes_by_all_rounds_and_no_training_is_repeated(monkeypatch, capsys):
-    calls = []
+    def outcome(place, seed):  # the second is lucky in the second round alone
+        loss = [[0, 3, 1, 1.5], [0, 1, 2, 2], [0] * 4][min(seed, 2)][place] if place < 4 else 9
+        return [loss, 90 - 20 * place]
 
-    def trained(finals, member, seed, steps):  # the second is lucky in the second round alone
-        calls.append((place := finals.finalists.index(member), seed))
-        return [[[0, 3, 1, 1], [0, 1, 2, 2], [0] * 4][min(seed, 2)][place] if place < 4 else 9, 50]
-
-    monkeypatch.setattr(Trials, "_train", trained)
-    search(**OWN | {"finalists": 8, "max_images": 400})
-    assert {place for place, seed in calls if seed == 4} == {0, 2}
-    assert len(calls) == len(set(calls)) == 8 + 4 + 2 * 3
+    _, calls = scripted(monkeypatch, outcome)
+    assert {place for place, seed in calls if seed == 5} == {0, 2}
+    assert len(calls) == len(set(calls)) == 8 + 4 + 2 * 4
     assert "; 0 s left in this round\n\n" in capsys.readouterr().out
 
 
-def test_where_seeds_disagree_the_last_rounds_get_more_of_them(monkeypatch):
-    calls = []
-
-    def trained(finals, member, seed, steps):  # the fourth has a bad start, and ends best
-        calls.append((place := finals.finalists.index(member), seed))
-        late = place == 3 and seed > 2
-        return [-9 if late else place, 30 + 48 * late + 20 * (seed % 2)]
-
-    monkeypatch.setattr(Trials, "_train", trained)
-    found = search(**OWN | {"finalists": 15, "pop_size": 20, "max_images": 400})
-    assert [member["seeds"] for member in found["finalists"][:5]] == [6, 6, 3, 3, 1]
-    assert found["val_top1"] == 80 and "is replaced" in found["verdict"]
-    assert len(calls) == len(set(calls)) == 15 + 8 + 4 * 3 + 2 * 3
+def test_the_finals_stop_when_the_validation_images_cannot_tell(monkeypatch):
+    found, calls = scripted(monkeypatch, lambda place, seed: [place, 100 - 1.25 * (place % 2)])
+    assert len(calls) == 8 + 4 and "cannot tell the best finalists apart" in found["verdict"]
 
 
-def test_nobody_leaves_while_all_are_at_chance(monkeypatch):
-    monkeypatch.setattr(Trials, "_train", lambda *_: [2.3, 10.0])
-    found = search(**OWN | {"finalists": 8})
-    assert sorted(member["steps"] for member in found["finalists"]) == [4] * 6 + [8] * 2
+def test_nobody_leaves_at_first_and_nobody_is_praised_when_nothing_learns(monkeypatch):
+    found, calls = scripted(monkeypatch, lambda place, seed: [2.3, 10.0 + place])
+    assert [seed for _, seed in calls] == [0] * 8 + [1] * 8 + [2, 3] * 2
+    assert found["verdict"].startswith("No finalist has learned much")
+    assert found["genotype"] == found["front"][0]["genotype"]
+
+
+@pytest.mark.parametrize("steps", [3, 15, 20])
+def test_a_finalist_trains_for_the_steps_that_are_reported(steps, monkeypatch):
+    done, step = [], learner._train_step
+    monkeypatch.setattr(learner, "_train_step", lambda *inputs: done.append(1) or step(*inputs))
+    found = search(**OWN | {"finalists": 1, "finalist_steps": steps})
+    assert found["steps"] == steps and len(done) == steps * found["seeds"]
+
+
+def test_cells_have_one_key_exactly_if_they_compute_one_function():
+    def outputs(cell):
+        """For every way to hand out two different layers of each kind, up to rounding."""
+        edges, found = pooled.live_edges(cell), set()
+        for order in itertools.permutations(
+            [n for n, edge in enumerate(edges) if "conv" in edge[2]]
+        ):
+            nodes = collections.defaultdict(float, {0: 0.3})
+            for n, (source, target, op) in enumerate(edges):
+                phase = 1 + order.index(n) if n in order else 0
+                y = nodes[source]
+                nodes[target] += (
+                    y if op == "skip_connect" else np.sin(2 * y + phase + len(op) + ("3" in op))
+                )
+            found.add(round(nodes[3], 9))
+        return frozenset(found)
+
+    names = ["none", "skip_connect", "nor_conv_3x3"]
+    cells = shortlist.living(
+        [Member(str(genotypes.Genotype201(ops)), {}) for ops in itertools.product(names, repeat=6)]
+    )
+    pairs = {(shortlist.function(member.cell), outputs(member.cell)) for member in cells}
+    assert (
+        len(pairs) == len({key for key, _ in pairs}) == len({x for _, x in pairs}) < len(cells) / 3
+    )
+    swapped = genotypes.EvNAS_A._replace(
+        normal=genotypes.EvNAS_A.normal[1::-1] + genotypes.EvNAS_A.normal[2:]
+    )
+    assert (
+        shortlist.function(swapped)
+        == shortlist.function(genotypes.EvNAS_A)
+        != shortlist.function(genotypes.EvNAS_B)
+    )
+
+
+def test_no_two_finalists_compute_the_same_function(monkeypatch):
+    settings = {"finalists": 24, "pop_size": 40, "fitness": lambda cell: cell.ops.count("none")}
+    found, _ = scripted(monkeypatch, lambda place, seed: [1, 50], **settings)
+    keys = [shortlist.function(Member.read(member).cell) for member in found["finalists"]]
+    assert len(keys) == len(set(keys)) == 24
 
 
 def test_finalists_come_from_the_front_and_can_be_added_to_a_finished_search():

@@ -50,7 +50,7 @@ def at_toy_size(script, arguments):
     if "my_images" in arguments:
         del training["dataset"], search["dataset"]
     if "own" in arguments or "--finalists" in arguments:
-        search |= {"finalists": 2, "finalist_steps": 1, "final_channels": 2, "final_layers": 3}
+        search |= {"finalists": 2, "finalist_steps": 1, "max_params": 0.02}
     if arguments[0] == "compare":
         return [*arguments, *words(training), "--seeds", "0"]
     if script == "experiment":  # the DARTS space is slow even at toy size, and is tested elsewhere

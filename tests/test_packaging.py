@@ -15,6 +15,7 @@ from train_search import search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
+
 def run(*command, path="", directory=None):
     environment = ENVIRONMENT | {"PYTHONPATH": str(path)}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=directory)

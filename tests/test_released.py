@@ -77,7 +77,18 @@ def test_a_seeded_toy_run_has_its_recorded_history(name):
 def test_a_search_among_or_after_its_finalists(state, release):
     wanted = utils.read_json(Path("finished/own/result.json"))
     found = train_search.search("images", resume=f"{state}/own")
-    assert found == nearly(wanted) | {"folder": f"{state}/own"}
+    if state == "finished":
+        assert found == wanted | {"folder": "finished/own"}
+    assert {m["genotype"] for m in found["finalists"]} == {
+        m["genotype"] for m in wanted["finalists"]
+    }
+    ours, theirs = (
+        torch.load(f"{at}/own/checkpoint.pt")["trainings"] for at in (state, "finished")
+    )
+    shared = sorted(ours.keys() & theirs.keys())
+    assert len(shared) >= 6 and [ours[key] for key in shared] == nearly(
+        [theirs[key] for key in shared]
+    )
 
 
 def history(folder):

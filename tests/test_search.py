@@ -1,8 +1,6 @@
 import errno
 import json
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +16,6 @@ from loops import scoring
 from search_flags import SearchFlags
 from spaces import SPACES
 from support import (
-    ENVIRONMENT,
-    ROOT,
     SEARCH,
     finish,
     populations,
