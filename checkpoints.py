@@ -9,7 +9,7 @@ import io
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,16 @@ import image_data
 import image_files
 import model
 import named_sets
-from formats import arrays
+from formats import arrays, summary
 from image_data import Spec
 from image_stream import ZOOM
 from networks import pooled
 from runtime import UserError, say, storage
 from spaces import DARTS, space_of
+
+_WRAPPERS = (
+    r"^(module\.|_orig_mod\.)+|_orig_mod\."  # what DataParallel and torch.compile add to keys
+)
 
 
 @dataclass
@@ -62,21 +66,37 @@ class Classifier:
     blueprint: Blueprint
     data: dict[str, Any] | None = None  # the flags that chose its images; None for others' files
     seen: Tensor | None = None  # see image_data.Data; None where the file does not record it
+    drawn: bool = True  # whether its test images were drawn from among the training ones
+    _warned: bool = field(default=False, init=False, repr=False)
+
+    def _pixels(self, image: Any, name: str) -> Tensor:
+        """An image in any form, on the network's scale and in its shape."""
+        spec = self.spec
+        if isinstance(image, str | Path):
+            x = image_files.read_image(str(image), share=spec.share, scale=spec.scale)
+        else:
+            x = image_files.as_image(image, name, spec.scale)
+            if not isinstance(image, Image.Image):
+                x = torch.from_numpy(arrays.on_scale(x.numpy(), spec.scale))
+        x = spec.prepare(x)
+        sample = [image_files.as_float(x)]
+        self._warned = self._warned or summary.warn_of_new(sample, spec.scale, spec.mean, spec.std)
+        return x
+
+    def _is_one_image(self, images: Any) -> bool:
+        """An array of three axes is one if an end can be its channels, and else grey images."""
+        shape, channels = list(getattr(images, "shape", ())), self.spec.shape[0]
+        if len(shape) == 3:
+            return shape[2] <= 4 or (channels > 1 and channels in (shape[0], shape[2]))
+        return len(shape) == 2 or isinstance(images, str | Path | Image.Image)
 
     @torch.no_grad()
     def probabilities(self, images: Iterable[Any]) -> Tensor:
-        """(images, classes), for paths, PIL images, or arrays of pixels as in training."""
+        """(images, classes), for one image or several: paths, PIL images, or arrays of pixels."""
         device = next(self.net.parameters()).device
         rows = [torch.empty(0, len(self.spec.classes))]
-        for n, image in enumerate([images] if isinstance(images, str | Path) else images):
-            if isinstance(image, str | Path):
-                x = image_files.read_image(str(image), share=self.spec.share)
-            elif isinstance(image, Image.Image):
-                x = image_files.as_image(image, f"image {n}")
-            else:
-                values = image_files.as_image(image, f"image {n}").numpy()
-                x = torch.from_numpy(arrays.on_scale(values, self.spec.scale))
-            x = self.spec.prepare(x)[None].to(device)
+        for n, image in enumerate([images] if self._is_one_image(images) else images):
+            x = self._pixels(image, f"image {n}")[None].to(device)
             x = image_data.normalise(x, self.spec.moments(device))
             rows.append(self.net(x)[0].softmax(1).cpu())
         return torch.cat(rows)
@@ -124,7 +144,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     storage.check_format(content, path)
     counters = "total_ops", "total_params"  # which thop adds
     kept = (key for key in weights if not str(key).endswith(counters))
-    weights = {str(key).removeprefix("module."): weights[key] for key in kept}
+    weights = {re.sub(_WRAPPERS, "", str(key)): weights[key] for key in kept}
     if any(re.search(r"_ops\.\d+\._ops", key) for key in weights):
         raise UserError(
             f"{path} holds a search's supernet, not a trained cell; "
@@ -194,7 +214,8 @@ def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifi
     blueprint = resized(blueprint, sizes)
     net = blueprint.build(len(spec.classes), spec.shape[0])
     _fill(net, state, path)
-    return Classifier(net.eval(), spec, blueprint, content.get("data"), content.get("seen"))
+    recorded = content.get("data"), content.get("seen"), content.get("drawn", True)
+    return Classifier(net.eval(), spec, blueprint, *recorded)
 
 
 def resized(blueprint: Blueprint, flags: dict[str, Any]) -> Blueprint:

@@ -86,6 +86,10 @@ def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.
     number = {name: n for n, name in enumerate(spec.classes)}
     if not (unknown := [name for name in found.classes if name not in number]):
         test.labels = np.array([number[name] for name in found.classes])[test.labels]
+    elif not isinstance(flags.dataset, str) and all(
+        x in map(str, range(len(number))) for x in found.classes
+    ):
+        test.labels, unknown = np.array(found.classes, int)[test.labels], []  # it has no names
     elif trained.data:  # others' files have no class names, so there the order decides
         raise UserError(f"class {unknown[0]!r} of {flags.dataset} is not one of the network's")
     elif len(found.classes) != len(number):
@@ -93,9 +97,13 @@ def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.
         raise UserError(f"{flags.dataset} has {counts}")
     classes = found.classes if unknown else spec.classes
     say(f"testing on {len(test):,} images of {flags.dataset}, on {device}")
+    for line in dict.fromkeys(found.notes):
+        say(f"  {line}")
     summary.left_out(found.left_out, image_files.losses(test.paths()))
     examples = map(spec.prepare, reading.examples(test, spec.share))
-    summary.warn("test", map(image_files.as_float, examples), spec.mean, spec.std)
+    sample = list(map(image_files.as_float, examples))
+    if not summary.warn_of_new(sample, spec.scale, spec.mean, spec.std):
+        summary.warn("test", sample, spec.mean, spec.std)
     # Starting processes pays only for large images.
     workers = 0 if workers is None and not trained.blueprint.imagenet else workers
     images = image_stream.Stream(test, spec, device, workers)

@@ -6,7 +6,7 @@ import difflib
 import math
 import os
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
@@ -31,8 +31,8 @@ _GROUPS = {
     "the search": """generations pop_size fitness objectives race table primitives nodes start_from
         max_params max_madds final_channels final_layers final_num_cells final_network""",
     "the network": "init_channels layers num_cells skeleton head in_channels auxiliary",
-    "the images": """data max_images image_size train_portion no_flip no_crop cutout cutout_length
-        crop_padding balance_classes""",
+    "the images": """data groups max_images image_size train_portion no_flip no_crop cutout
+        cutout_length crop_padding balance_classes""",
     "training": """epochs batch_size learning_rate learning_rate_min lr_scheduler warmup_epochs keep
         momentum nesterov weight_decay grad_clip label_smooth auxiliary_weight drop_path_prob
         orthogonal""",
@@ -40,7 +40,7 @@ _GROUPS = {
     "the papers' details": "tsize mutate_rate no_crossover knn decode decode_k stale_survivors bn",
     "output": "json onnx latency picture",
     "speed and memory": "device accumulate eval_batch_size no_amp precision backend workers draft",
-    "runs of evnas 0.1": "legacy",
+    "runs of earlier releases": "data_rules legacy",
 }
 
 
@@ -100,7 +100,9 @@ class Flags:
         # A run's files hold a user's function as its name, and ().
         is_function = callable(value) or (isinstance(value, str) and value.endswith("()"))
         if (value := _plain(field, value)) is None:
-            return None
+            return kind_name if field.type in (int, float) else None
+        if "many" in rules and not isinstance(value, Iterable) and not is_function:
+            return "text or a list"
         if not isinstance(value, kind):
             return kind_name
         if isinstance(value, float) and not math.isfinite(value):
@@ -162,6 +164,8 @@ class Flags:
             near = difflib.get_close_matches(unknown[0], values, 1)
             hint = f"; is it {near[0]}?" if near else ""
             raise UserError(f"there is no setting {unknown[0]}{hint}")
+        texts = [field.name for field in dataclasses.fields(cls) if field.type is str]
+        given = {name: x for name, x in given.items() if x is not None or name not in texts}
         for conditions, defaults in cls.OVERRIDES:
             known = values | given | facts
             if all(known.get(name) == value for name, value in conditions.items()):
@@ -183,6 +187,14 @@ class DataFlags(Flags):
     gpu: int | None = flag(None, "the GPU to use", low=0, free=True)
     device: str | None = flag(None, "cpu, cuda, cuda:N or mps (default: the best here)", free=True)
     _: KW_ONLY
+    groups: str | None = flag(
+        None,
+        "keep groups of images, such as one patient's, on one side of every split that is drawn: "
+        "subfolder, or the name of a table's column or of an array",
+    )
+    data_rules: str = flag(
+        "0.3", "0.2 reads labels and draws splits as 0.2 did", choices=("0.3", "0.2")
+    )
     legacy: str = flag("none", "split, or also read, as 0.1 did", choices=("none", "split", "all"))
 
     def __post_init__(self) -> None:
@@ -193,6 +205,14 @@ class DataFlags(Flags):
             own = name in _OWN_FOLDER_FIRST and os.path.exists(name)
             if own or name not in (*NAMED_SETS, IN_MEMORY):
                 self.dataset = str(Path(name).expanduser().resolve())
+        elif name is not None and not (hasattr(name, "__getitem__") and hasattr(name, "__len__")):
+            raise UserError(
+                f"dataset must be a name, a path or a Dataset with a length, not {name!r}"
+            )
+
+    @property
+    def old_rules(self) -> bool:
+        return self.data_rules == "0.2" or self.legacy != "none"
 
 
 @dataclass
@@ -223,7 +243,10 @@ class RunFlags(DataFlags):
     backend: str = flag("auto", "plain takes no fast path", choices=("auto", "plain"), free=True)
 
     def __post_init__(self) -> None:
+        self.grad_clip = 0.0 if self.grad_clip is None else self.grad_clip
         super().__post_init__()
+        if self.dataset is None:
+            raise UserError("dataset must be a name, a path or a Dataset, not None")
         if self.no_amp:
             self.precision = "float32"
         if isinstance(self.dataset, str) and self.dataset in ("mnist", "svhn"):

@@ -13,10 +13,10 @@ from torch import Tensor
 import image_files
 import legacy
 import named_sets
-from flags import DataFlags
+from flags import NAMED_SETS, DataFlags
 from formats import summary
-from loading import reading, splitting
-from runtime import machine, messages
+from loading import leaks, reading, splitting
+from runtime import machine, messages, say
 
 SEARCH_SIDE, FINAL_SIDE, shape_for = reading.SEARCH_SIDE, reading.FINAL_SIDE, reading.shape_for
 open_splits, measure, fingerprint = splitting.open_splits, reading.measure, reading.fingerprint
@@ -156,9 +156,10 @@ class Data:
     splits: dict[str, Split]  # train, test and, for a search, val
     fingerprint: str  # changes when the data does
     final_shape: tuple[int, ...] = ()  # the images' shape in train_final.py, at its defaults
-    # Where we drew the test images: the contents of the others, so that none is ever tested on.
+    # The contents of the images that are trained on, so that none is ever tested on.
     seen: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
     drew_val: bool = False  # whether a search took its validation images from the training ones
+    catalog: image_files.Catalog | None = None  # which the splits were read from
 
 
 def sample(source: image_files.Source) -> list[Tensor]:
@@ -170,6 +171,9 @@ def describe(flags: DataFlags, found: image_files.Catalog, spec: Spec, note: str
     paths = [path for source in found.splits.values() for path in source.paths()]
     labels = {split: source.labels for split, source in found.splits.items()}
     summary.describe(name, labels, spec.classes, spec.shape, note)
+    for line in dict.fromkeys(found.notes):
+        say(f"  {line}")
+    summary.doubts(labels, spec.classes)
     summary.left_out(found.left_out, image_files.losses(paths) if messages.is_main() else [])
 
 
@@ -194,11 +198,12 @@ def load(
     shape = shape_for(
         examples, flags.image_size, SEARCH_SIDE if to_search and not full_size else FINAL_SIDE
     )
+    own = not (isinstance(flags.dataset, str) and flags.dataset in NAMED_SETS)
     drew_val = to_search and "val" not in splits
     if to_search:
         splitting.for_search(flags, found, train_portion or 0.5)
     else:
-        seen = splitting.for_training(flags, found)
+        seen = splitting.for_training(flags, found, remember=own and not flags.old_rules)
     counts, memory = [*map(len, splits.values())], machine.memory_for_images(device)
     check = partial(reading.check_memory, counts, len(found.classes), memory=memory)
     dtype = torch.float32 if any(x.is_floating_point() for x in examples) else torch.uint8
@@ -209,6 +214,9 @@ def load(
         name: train if name == "train" else reading.read(source, train[0], False, check)
         for name, source in splits.items()
     }
+    if own:  # a published set keeps its published splits
+        dropped = leaks.settle(found, pixels, may_drop=not flags.old_rules)
+        seen = torch.cat([seen, torch.from_numpy(dropped)])
     known = named_sets.NORMALISATION.get((space, str(flags.dataset))) if shape[0] == 3 else None
     mean, std = measure(train) if known is None else np.array(known).tolist()
     spec = Spec(found.classes, tuple(train.shape[1:]), mean, std, scale=reading.scale(found, train))
@@ -224,4 +232,6 @@ def load(
     counted = [*splits] if to_search else legacy.fingerprinted(flags.legacy, splits)
     content = [pixels[name].numpy() for name in images if name in counted]
     final_shape = spec.shape if full_size else (spec.shape[0], *shape_for(examples, None)[1:])
-    return Data(spec, images, fingerprint(found, content, counted), final_shape, seen, drew_val)
+    return Data(
+        spec, images, fingerprint(found, content, counted), final_shape, seen, drew_val, found
+    )

@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
-from formats import SPLITS, Found, arrays, folders, tree
+from formats import SPLITS, Found, arrays, folders, torch_datasets, tree
 from runtime import UserError
 
 _FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"]  # not EPS: it is a program
@@ -46,6 +46,9 @@ class Source:
     items: Any
     labels: np.ndarray
     indices: np.ndarray
+    groups: np.ndarray | None = None  # of the items, by number; below 0 for none
+    scale: str | None = None  # of the network that will be given them: see formats/arrays.py
+    digests: dict[int, int] = field(default_factory=dict)  # of the items, as far as they are known
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -53,13 +56,13 @@ class Source:
     def read(self, n: int, share: _Share | None = None) -> Tensor:
         item = self.items[int(self.indices[n])]
         if isinstance(item, str):
-            return read_image(item, share=share)
+            return read_image(item, share=share, scale=self.scale)
         return as_image(item, f"image {self.indices[n]} of {self.name}")
 
     __getitem__ = read
 
     def subset(self, chosen: np.ndarray) -> "Source":
-        return Source(self.name, self.items, self.labels[chosen], self.indices[chosen])
+        return replace(self, labels=self.labels[chosen], indices=self.indices[chosen])
 
     def paths(self) -> list[str]:
         items = [self.items[n] for n in self.indices] if isinstance(self.items, list) else []
@@ -73,9 +76,12 @@ class Source:
 
     def contents(self) -> np.ndarray:
         """A number by which each image is known again, wherever it has moved."""
-        if paths := self.paths():
-            return np.array([_digest(Path(path).read_bytes()) for path in paths], np.int64)
-        return np.array([_digest(self[n].numpy().tobytes()) for n in range(len(self))], np.int64)
+        paths = self.paths()
+        for n, index in enumerate(self.indices.tolist()):
+            if index not in self.digests:
+                content = Path(paths[n]).read_bytes() if paths else self[n].numpy().tobytes()
+                self.digests[index] = _digest(content)
+        return np.array([self.digests[index] for index in self.indices.tolist()], np.int64)
 
 
 def _digest(content: bytes) -> int:
@@ -89,6 +95,10 @@ class Catalog:
     left_out: list[str] = field(default_factory=list)
     scale: str | None = None  # of its arrays, if it has any: see formats/arrays.py
     drawn: bool = False  # whether its test images were drawn from among the others
+    notes: list[str] = field(default_factory=list)  # for the opening lines
+    ours: set[str] = field(
+        default_factory=set
+    )  # the splits that were drawn from the training images
 
 
 def catalog(where: str, splits: dict[str, tuple[Any, Any]], names: Any = None) -> Catalog:
@@ -99,9 +109,9 @@ def catalog(where: str, splits: dict[str, tuple[Any, Any]], names: Any = None) -
         if len(items) != len(found[split]) or not len(items):
             counts = f"{len(items)} images and {len(found[split])} labels"
             raise UserError(f"{where}: its {split} split has {counts}")
-        for value in sorted(set(found[split]) ^ set(values), key=str):
-            has, lacks = ("train", split) if value in values else (split, "train")
-            raise UserError(f"{where}: class {value!r} is in the {has} split but not in {lacks}")
+        for value in sorted(set(found[split]) - set(values), key=str):
+            name = value if names is None else names[value]
+            raise UserError(f"{where}: class {name!r} is in the {split} split but not in train")
     if len(values) < 2 and "train" in splits:
         raise UserError(f"{where} has only class {values[0]!r}; at least two are needed")
     number = {value: n for n, value in enumerate(values)}
@@ -120,7 +130,16 @@ def catalog_of(where: object, found: Found, to_test: bool = False, names: Any = 
     elif "train" not in splits:
         raise UserError(f"{where} has {' and '.join(splits) or 'no'} images but no train split")
     result = catalog(str(where), splits, names)
-    result.left_out, result.scale = found.left_out, found.scale
+    result.left_out, result.scale, result.notes = found.left_out, found.scale, found.notes
+    if not to_test and (groups := found.groups.get("train")) is not None:
+        if len(groups) != len(result.splits["train"]):
+            raise UserError(
+                f"{where} needs one group for each training image, and has {len(groups)}"
+            )
+        groups = np.asarray(groups, str)
+        result.splits["train"].groups = np.where(
+            groups == "", -1, np.unique(groups, return_inverse=True)[1]
+        )
     result.drawn = to_test and list(found.splits) == ["train"]
     return result
 
@@ -164,7 +183,7 @@ class _ImagesOf:
         return self.dataset[n][0]
 
 
-def from_dataset(dataset: Any, to_test: bool = False) -> Catalog:
+def from_dataset(dataset: Any, to_test: bool = False, old_rules: bool = False) -> Catalog:
     """A map-style Dataset of (image, label), or a dict of them by split name."""
     datasets = dataset if isinstance(dataset, dict) else {"train": dataset}
     if not (to_test or "train" in datasets) or not datasets or datasets.keys() - SPLITS.keys():
@@ -174,8 +193,15 @@ def from_dataset(dataset: Any, to_test: bool = False) -> Catalog:
         for name, d in datasets.items()
     }
     images, labels = splits.get("train") or next(iter(splits.values()))
+    numbered = all(y.dtype.kind in "iu" and y.ndim == 1 and len(y) for _, y in splits.values())
     names = getattr(images.dataset, "classes", None) if labels.dtype.kind == "i" else None
-    return catalog_of("the Dataset", Found(splits), to_test, names)
+    if numbered and not old_rules:
+        numbers, names = torch_datasets.by_name({k: (x.dataset, y) for k, (x, y) in splits.items()})
+        splits = {split: (x, numbers[split]) for split, (x, _) in splits.items()}
+    found = Found(
+        splits, notes=[f"labels: the Dataset's {'numbers' if names is None else 'classes'}"]
+    )
+    return catalog_of("the Dataset", found, to_test, names)
 
 
 def _open(path: str) -> Image.Image:
@@ -189,15 +215,20 @@ def _open(path: str) -> Image.Image:
         return Image.open(io.BytesIO(before + b"None\0\0" + after), formats=["JPEG"])
 
 
-def read_image(path: str, header_only: bool = False, share: _Share | None = None) -> Any:
-    """With `share`, a JPEG is decoded at a half, a quarter or an eighth where that is enough."""
+def read_image(
+    path: str, header_only: bool = False, share: _Share | None = None, scale: str | None = None
+) -> Any:
+    """With `share`, a JPEG is decoded at a half, a quarter or an eighth where that is enough.
+
+    `scale` is that of the network that will be given the image.
+    """
     try:
         with _open(path) as image:
             if share and image.format in ("JPEG", "MPO"):
                 width, height = image.size
                 needed = share(width, height) if _orientation(image) > 4 else share(height, width)
                 image.draft(None, (math.ceil(needed * width), math.ceil(needed * height)))
-            pixels = None if header_only else _pixels(image)
+            pixels = None if header_only else _pixels(image, scale)
     except Exception as error:  # a damaged file can raise anything
         raise UserError(f"cannot read the image {path}: {error}") from None
     return None if pixels is None else _checked(pixels, path)
@@ -221,12 +252,14 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _pixels(image: Image.Image) -> Tensor:
+def _pixels(image: Image.Image, scale: str | None = None) -> Tensor:
     image.load()  # which turns a TIFF upright
     if (orientation := _orientation(image)) > 1:
         image = image.transpose(_UPRIGHT[orientation])
     if image.mode[0] in "IF":  # 16-bit integers, or floats
         deep = torch.from_numpy(np.array(image, np.float32))[None]
+        if scale in ("as is", "0 to 255"):  # it was trained on arrays of such numbers
+            return torch.from_numpy(arrays.on_scale(deep.numpy(), scale))
         return deep if image.mode == "F" else deep / 65535
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -235,10 +268,10 @@ def _pixels(image: Image.Image) -> Tensor:
     return torch.from_numpy(rgb[:1] if grey else rgb)
 
 
-def as_image(image: Any, name: str) -> Tensor:
+def as_image(image: Any, name: str, scale: str | None = None) -> Tensor:
     """From a PIL image, or an array or tensor with its channels first, last or absent."""
     if isinstance(image, Image.Image):
-        return _checked(_pixels(image), name)
+        return _checked(_pixels(image, scale), name)
     x = image.detach().cpu() if isinstance(image, Tensor) else np.asarray(image)
     if isinstance(x, np.ndarray):
         x = torch.from_numpy(np.array(x, np.uint8 if x.dtype == np.uint8 else np.float32))

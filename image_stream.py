@@ -207,4 +207,4 @@ def load(
     }
     content = (x.numpy() for x in reading.examples(train))
     fingerprint = reading.fingerprint(found, content, legacy.fingerprinted(flags.legacy, splits))
-    return Data(spec, splits, fingerprint, seen=seen)
+    return Data(spec, splits, fingerprint, seen=seen, catalog=found)

@@ -1,6 +1,6 @@
 """The settings of train_search.py. The defaults are the papers' own; presets depart from them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -109,7 +109,8 @@ class SearchFlags(RunFlags):
 
     @classmethod
     def resolve(cls, given: dict[str, Any], **facts: Any) -> Self:
-        objectives = _words(given.get("objectives") or [])
+        asked = given.get("objectives")
+        objectives = _words(asked) if isinstance(asked, Iterable) else []
         if len(objectives) > 1 and any(map(callable, objectives)):
             given = {"algo": "nevonas"} | given
         if given.get("preset") == "own" and not any(map(given.get, (*_FINAL_SIZE, "table"))):
@@ -206,7 +207,7 @@ class SearchFlags(RunFlags):
 
     def for_training(self) -> dict[str, Any]:
         """The settings of train_final.py that follow from these, where they are not defaults."""
-        names = "dataset", "data", "gpu", "no_flip", "no_crop"
+        names = "dataset", "data", "gpu", "groups", "no_flip", "no_crop"
         defaults, depth = RunFlags(), SPACES[self.space].depth_flag
         settings = {n: getattr(self, n) for n in names if getattr(self, n) != getattr(defaults, n)}
         final = {"init_channels": self.final_channels, depth: getattr(self, f"final_{depth}")}

@@ -45,7 +45,7 @@ def _evolve(run: Search) -> None:
 
         # 3.4. The next parents: in EvNAS all, and in NEvoNAS those of the best fronts.
         chosen = algorithm.tell(genes, run.objectives.of(candidates))
-        run.record([candidates[n] for n in chosen])
+        run.record(candidates, chosen)
 
 
 def _evaluate(run: Search, genes: np.ndarray, parents: int = 0) -> list[members.Member]:
@@ -87,7 +87,7 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
     if table := nasbench.Table(flags.table) if flags.table else None:
         table.check(flags.space)  # now, though only the closing lines read it
 
-    with parallel.process_group(device):
+    with parallel.process_group(device), machine.own_generators(device):
         run = Search(flags, make_algorithm(flags), folder, device)
         with run.opened():
             _evolve(run)

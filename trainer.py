@@ -21,13 +21,16 @@ import model
 import parallel
 import visualize
 from backends import Backend
-from flags import LAYERS, NUM_CELLS, WIDTH, RunFlags, flag
+from flags import LAYERS, NUM_CELLS, WIDTH, DataFlags, RunFlags, flag
 from image_data import Data
+from loading import leaks
 from loops import testing
 from networks import pooled
 from runtime import UserError, machine, messages, run_folder, say
+from runtime.messages import DeadEnd
 from spaces import DARTS, NB201, space_of
 
+_DATA_FLAGS = ("dataset", "data", "max_images", "groups", "data_rules", "legacy")
 FEWEST_STEPS = 300  # with fewer, a training from scratch warns
 
 
@@ -122,6 +125,8 @@ def _settings(kind: type[TrainFlags], given: dict[str, Any]) -> TrainFlags:
         implied[space_of(cell_files.load(found.genotype)).depth_flag] = found.depth
         implied |= {"in_channels": channels, "skeleton": found.skeleton, "head": found.head}
         if trained.data:  # one of ours
+            same = trained.data["dataset"] == DataFlags(given.get("dataset", kind.dataset)).dataset
+            implied["groups"] = trained.data.get("groups") if same else None
             implied |= {"image_size": min(sides)} | legacy.implied_by(trained.data)
     space = space_of(cell_files.load((implied | given)["arch"]))
     unused = {"num_cells"} if space is DARTS else {"layers", "auxiliary", "drop_path_prob"}
@@ -150,6 +155,9 @@ class Trainer:
         self.progress = messages.Progress("training", flags.epochs)
         self.history: list[dict[str, Any]] = []
         self.images_an_epoch = len(data.splits["train"])
+        self.leaves_out_seen = (
+            True  # a fine-tuning that an earlier release began keeps its test images
+        )
         self.best: dict[str, Tensor] | None = None  # the weights that --keep best keeps
 
     def _loss(self, drop_path_prob: float | Tensor, images: Tensor, labels: Tensor) -> Tensor:
@@ -202,15 +210,17 @@ class Trainer:
             "history": self.history,
             "network": asdict(self.blueprint),
             "spec": asdict(self.data.spec),
-            "data": {name: stored[name] for name in ("dataset", "data", "max_images", "legacy")},
+            "data": {name: stored[name] for name in _DATA_FLAGS},
+            "drawn": not self.data.catalog or self.data.catalog.drawn,
             "seen": self.data.seen,
+            "leaves_out_seen": self.leaves_out_seen,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "last" in state:
             self.best, state = state["state_dict"], state | {"state_dict": state["last"]}
         self.learner.load_state_dict(state)
-        self.history = state["history"]
+        self.history, self.leaves_out_seen = state["history"], state.get("leaves_out_seen", False)
 
 
 def _report(line: dict[str, Any], epochs: int) -> None:
@@ -222,12 +232,26 @@ def _report(line: dict[str, Any], epochs: int) -> None:
     )
 
 
+def _leave_out_seen(data: Data) -> None:
+    """A fine-tuned network is not tested on what it was trained on before."""
+    assert data.catalog
+    test = data.splits["test"]
+    fresh = leaks.unseen(data.catalog.splits["test"], data.seen)
+    if not len(fresh):
+        raise DeadEnd(
+            "the weights were trained on all of the test images: add a test split of new ones"
+        )
+    if len(fresh) < len(test):
+        say(f"  left out: {len(test) - len(fresh):,} test images that the weights were trained on")
+        data.splits["test"] = test.subset(torch.from_numpy(fresh))
+
+
 def run(kind: type[TrainFlags], given: dict[str, Any], load: Callable[..., Data]) -> dict[str, Any]:
     """A whole training with these settings, on the images of load(flags, device)."""
     flags = _settings(kind, given)
     folder = run_folder.RunFolder(kind.SCRIPT, flags.save, flags.resume, "train")
     device = machine.choose_device(flags.gpu, flags.device)
-    with parallel.process_group(device):
+    with parallel.process_group(device), machine.own_generators(device):
         data = load(flags, device)
         trainer = Trainer(flags, data, device)
         params, madds = map(messages.millions, trainer.sizes.values())
@@ -250,6 +274,8 @@ def run(kind: type[TrainFlags], given: dict[str, Any], load: Callable[..., Data]
                 checkpoints.transfer(trained, trainer.net, data.spec.classes)
                 if trained.seen is not None:
                     data.seen = torch.cat([data.seen, trained.seen]).unique()
+            if flags.weights and trainer.leaves_out_seen:
+                _leave_out_seen(data)
             while len(trainer.history) < flags.epochs:
                 line = trainer.epoch()
                 folder.record(fast_paths=trainer.backend.in_use())

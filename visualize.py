@@ -132,6 +132,7 @@ def draw_search(history: _Records, path: str | Path) -> None:
     """Fitness, and the mean dissimilarity between members, by generation."""
     populations = [line["population"] for line in history]
     fitness = np.array([[member["fitness"] for member in members] for members in populations])
+    fitness = np.ma.masked_invalid(fitness)  # cells that are ruled out
     figure = _figure(9, 3.2)
     left, right = figure.subplots(1, 2)
     _plot(left, "generation", "fitness", {"best": fitness.max(1), "mean": fitness.mean(1)})

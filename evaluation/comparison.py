@@ -22,7 +22,7 @@ from trainer import TrainFlags
 
 _RECIPE = """epochs batch_size learning_rate nesterov weight_decay grad_clip cutout warmup_epochs
     label_smooth orthogonal crop_padding auxiliary drop_path_prob
-    no_flip no_crop image_size""".split()
+    no_flip no_crop image_size groups""".split()
 _SHAPE = ("skeleton", "head")
 
 

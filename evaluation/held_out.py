@@ -4,14 +4,14 @@ import dataclasses
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import image_stream
+import legacy
 from checkpoints import Classifier
 from flags import IN_MEMORY, DataFlags, Settings
 from image_files import Catalog
-from loading import splitting
+from loading import leaks, splitting
 from runtime import UserError, run_folder, say, storage
 from train_imagenet import ImageNetFlags
 from trainer import TrainFlags
@@ -31,12 +31,22 @@ def _data_flags(trained: Classifier, given: Settings) -> tuple[DataFlags, bool]:
     flags = DataFlags.resolve(settings)
     if not trained.data:
         return flags, False
+    rules: Settings = {
+        name: (legacy.SETTINGS | own).get(name) for name in ("legacy", "data_rules", "groups")
+    }
+    as_trained = dataclasses.replace(flags, **rules)
     if isinstance(flags.dataset, str):
         is_own = flags.dataset == own["dataset"]
         is_own = is_own or (trained.seen is None and _unchanged(flags, given) is True)  # moved
-    else:
-        is_own = own["dataset"] == IN_MEMORY and not isinstance(flags.dataset, dict)
-    return dataclasses.replace(flags, legacy=own.get("legacy", "all")) if is_own else flags, is_own
+        return as_trained if is_own else flags, is_own
+    is_own = own["dataset"] == IN_MEMORY and not isinstance(flags.dataset, dict) and trained.drawn
+    if is_own and trained.seen is None:
+        is_own = _unchanged(flags, given) is not False
+    elif is_own and trained.seen is not None:  # a Dataset is known by its images
+        images = splitting.open_catalog(as_trained, torch.device("cpu"), True).splits["test"]
+        is_own = len(leaks.unseen(images, trained.seen)) < len(images)
+    numbered = all(name.isdecimal() for name in trained.spec.classes)
+    return as_trained if is_own or numbered else flags, is_own
 
 
 def _unchanged(flags: DataFlags, given: Settings) -> bool | None:
@@ -60,12 +70,14 @@ def choose(trained: Classifier, given: Settings, device: torch.device) -> tuple[
         found = splitting.open_catalog(flags, device, to_test=True, scale=trained.spec.scale)
     test = found.splits["test"]
     if trained.seen is not None and len(trained.seen):
-        fresh = ~np.isin(test.contents(), trained.seen.numpy())
-        if not fresh.any():
+        if len(fresh := leaks.unseen(test, trained.seen)):
+            if len(fresh) < len(test):
+                found.left_out.append(f"{len(test) - len(fresh):,} that the network was trained on")
+            found.splits["test"] = test.subset(fresh)
+        elif trained.drawn:
             raise UserError(f"the network was trained on all of the images in {test.name}")
-        if not fresh.all():
-            found.left_out.append(f"{np.sum(~fresh):,} that the network was trained on")
-        found.splits["test"] = test.subset(np.flatnonzero(fresh))
+        else:
+            say(f"warning: the network was trained on all of the images in {test.name}")
     elif trained.seen is None and trained.data and found.drawn:  # a run of evnas 0.1
         same = _unchanged(flags, given) if is_own else None
         if same is False:
@@ -76,5 +88,6 @@ def choose(trained: Classifier, given: Settings, device: torch.device) -> tuple[
         if same is None:
             say("warning: these weights do not record which images they were trained on")
     if not is_own:
+        found.splits["test"].scale = trained.spec.scale
         splitting.limit(found, flags.max_images)
     return flags, found

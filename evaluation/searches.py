@@ -13,11 +13,11 @@ from evaluation import series
 from flags import Settings
 from runtime import UserError, say, storage
 from search_flags import SearchFlags
+from selection import report
 from train_final import train
 from train_search import search
 
 _COLUMNS = {"cifar100": "cifar100_test", "imagenet16-120": "imagenet16_test"}
-_DEMO_TRAINING = {"init_channels": 8, "layers": 3, "num_cells": 1, "epochs": 4, "batch_size": 32}
 
 
 @dataclass
@@ -97,12 +97,19 @@ class Searches(series.Experiment):
         self.curves.setdefault(label, []).append(curve)
         return result
 
-    def _train(self, label: str, cell: str, folder: Path, seed: int) -> dict[str, float]:
+    def _minutes(self, label: str, seed: int) -> dict[str, float]:
+        history = storage.read_history(self.path(label, seed))
+        return {
+            "search (min)": sum(x["train_seconds"] + x["fitness_seconds"] for x in history) / 60
+        }
+
+    def _train(self, label: str, found: Settings, folder: Path, seed: int) -> dict[str, float]:
         flags = self.flags[label]
-        settings = {"device": flags.device} | flags.for_training() | self.training
+        settings = {"device": flags.device, "image_size": flags.image_size} | flags.for_training()
         if flags.preset == "demo":
-            settings = _DEMO_TRAINING | {"max_images": flags.max_images} | settings
-        result = self.once(train, folder, settings | {"arch": cell, "seed": seed})
+            settings = report.demo_training(flags) | {"max_images": flags.max_images} | settings
+        settings |= found.get("training", {}) | self.training
+        result = self.once(train, folder, settings | {"arch": found["genotype"], "seed": seed})
         return {"trained top1": result["top1"], "params (M)": result["params"] / 1e6}
 
     def measure(self) -> None:
@@ -117,19 +124,28 @@ class Searches(series.Experiment):
                 if self.table:
                     figures |= self.table.accuracies(cell)
                 if self.args.train is not None or (self.plan.trains and not self.table):
-                    figures |= self._train(label, cell, folder / "trained", seed)
-                self.record(label, seed, cell, figures)
+                    figures |= self._train(label, result, folder / "trained", seed)
+                self.record(label, seed, cell, figures | self._minutes(label, seed))
 
     def evnas_protocol(self) -> None:
         """As in the paper, the trained networks' test accuracy chooses among the searches."""
         (label,) = self.rows
-        for seed in self.seeds:
-            cell = self._search(label, seed)["genotype"]
-            folder = self.path(label, seed) / "trained"
-            self.record(f"search {seed}", seed, cell, self._train(label, cell, folder, seed))
+        found = {seed: self._search(label, seed) for seed in self.seeds}
+        for seed, result in found.items():
+            figures = self._train(label, result, self.path(label, seed) / "trained", seed)
+            self.record(
+                f"search {seed}", seed, result["genotype"], figures | self._minutes(label, seed)
+            )
         best = max(self.runs, key=lambda run: run["trained top1"])
+        earlier = (
+            storage.read_json(path)["arch"] for path in self.folder.glob("best/*/config.json")
+        )
+        # An added seed may have found a better cell than the one whose trainings are in best/.
+        name = "best" if {*earlier} <= {best["cell"]} else f"best-of-seed{best['seed']}"
         for seed in range(max(self.seeds) + 1, max(self.seeds) + 1 + self.args.repeats):  # all new
-            figures = self._train(label, best["cell"], self.folder / "best" / f"seed{seed}", seed)
+            figures = self._train(
+                label, found[best["seed"]], self.folder / name / f"seed{seed}", seed
+            )
             self.record(f"{best['label']}, trained again", seed, best["cell"], figures)
 
     def nevonas_front(self) -> None:
@@ -137,7 +153,8 @@ class Searches(series.Experiment):
         for seed in self.seeds:
             for n, member in enumerate(self._search(label, seed)["front"], 1):
                 cell, folder = member["genotype"], self.path(label, seed) / f"member{n}"
-                figures = {"fitness": member["fitness"]} | self._train(label, cell, folder, seed)
+                figures = {"fitness": member["fitness"]} | self._train(label, member, folder, seed)
+                figures |= self._minutes(label, seed)
                 self.record(f"search {seed}, member {n}", seed, cell, figures)
 
     def ranking(self) -> None:

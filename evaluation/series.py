@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 import legacy
 import visualize
+from evaluation.log import Log
 from flags import RunFlags, Settings
 from formats import tables
 from runtime import UserError, messages, run_folder, say, storage
@@ -19,6 +21,20 @@ from selection import search
 from trainer import TrainFlags
 
 Rows = dict[str, list[dict[str, float]]]  # for each label, each run's figures
+_LEGEND = {
+    "fitness": "the result's score in its own search, which is no trained accuracy",
+    "search (min)": "the time spent on the search's generations",
+    "trained top1": "test accuracy in %, after the result was trained alone",
+    "test top1": "test accuracy in %",
+    "training (s)": "the time of all epochs, each with its test",
+    "tau": "Kendall's rank correlation with the table's accuracies",
+    "Rand": "every generation is drawn at random",
+    "ND": "the genes are never decoded",
+    "NDF": "the genes are not decoded for the fitness",
+    "NDT": "the genes are not decoded for training",
+    "Mut": "mutation only",
+    "Cross": "crossover only",
+}
 _LOADERS: dict[str, tuple[Any, Any]] = {
     "train_final": (TrainFlags, TrainFlags.load_data),
     "train_search": (SearchFlags, search.load_data),
@@ -47,7 +63,6 @@ class Experiment:
     def __init__(self, args: Any, folder: Path, device: Settings, seeds: Sequence[int]) -> None:
         """Everything is checked before the first run. `device` replaces every run's."""
         self.args, self.folder, self.device = args, folder, device
-        self.seeds = list(dict.fromkeys(args.seeds or seeds))
         self.training = quoted_flags(TrainFlags, args.train or "", "--train")
         TrainFlags.resolve(self.training)
         self.rows: dict[str, Settings] = {}
@@ -56,6 +71,18 @@ class Experiment:
         self.curves: dict[str, list[list[float]]] = {}
         self.remarks: list[str] = []
         self.earlier = sorted(folder.glob("*/seed*/config.json"))
+        # Seeds are only ever added, so that no finished run drops out of the table.
+        config = folder / "experiment.json"
+        before = storage.read_json(config).get("seeds") if config.exists() else []
+        before = before or sorted(
+            {
+                int(path.parent.name[4:])
+                for path in self.earlier
+                if path.parents[1].name[0].isdecimal()
+            }
+        )
+        self.seeds = list(dict.fromkeys([*before, *(args.seeds or seeds)]))
+        self.log = Log(sys.stdout)
         self.common = device | legacy.implied_by_experiment(self.earlier)
 
     def path(self, label: str, seed: int) -> Path:
@@ -66,17 +93,17 @@ class Experiment:
         """A run's result: read if it finished, resumed if it began, and else run."""
         if (folder / "result.json").exists():
             return storage.read_json(folder / "result.json")
-        say(f"\n== {folder}")
-        settings = settings | self.common
-        if (folder / "config.json").exists():
-            return run(**_amendments(settings), resume=str(folder))
-        self._check_data()
-        return run(**settings, save=str(folder))
+        say(f"== {folder}")
+        settings, begun = settings | self.common, (folder / "config.json").exists()
+        with self.log.into(folder / "log.txt"):
+            if begun:
+                return run(**_amendments(settings), resume=str(folder))
+            return run(**settings, save=str(folder))
 
     def _check_data(self) -> None:
-        """Before the first new run: the earlier ones must have had today's images."""
-        earlier, self.earlier, checked = self.earlier, [], set()
-        for (label, row), path in itertools.product(self.rows.items(), earlier):
+        """The earlier runs must have had today's images."""
+        checked = set()
+        for (label, row), path in itertools.product(self.rows.items(), self.earlier):
             config = storage.read_json(path)
             case = row.get("dataset"), config["data_fingerprint"]
             if path.parents[1] == self.path(label, 0).parent and case not in checked:
@@ -89,6 +116,20 @@ class Experiment:
     def record(self, label: str, seed: int, cell: str, figures: dict[str, float]) -> None:
         self.figures.setdefault(label, []).append(figures)
         self.runs.append({"label": label, "seed": seed, "cell": cell} | figures)
+        self._write_table()
+
+    def _write_table(self) -> str:
+        """As far as the runs have come."""
+        tables.write(self.folder / "runs.csv", self.runs)
+        names = [name for run in self.runs for name in (run["label"], *run)]
+        legend = "".join(
+            f"\n- {markdown(x)}: {_LEGEND[x]}" for x in dict.fromkeys(names) if x in _LEGEND
+        )
+        table = f"{_tabulate(self.figures)}{legend}\n" + "".join(
+            f"\n{line}\n" for line in self.remarks
+        )
+        storage.write_atomically(self.folder / "table.md", table.encode())
+        return table
 
     def measure(self) -> None:
         raise NotImplementedError
@@ -99,11 +140,14 @@ class Experiment:
         before = storage.read_json(config)["plan"] if config.exists() else plan
         if _without_devices(before) != _without_devices(plan):
             raise UserError(f"{self.folder} holds another experiment: choose another --save folder")
-        folders = itertools.starmap(self.path, itertools.product(self.rows, self.seeds))
-        if not all((folder / "config.json").exists() for folder in folders):
-            self._check_data()  # before the new seeds are written down
+        try:
+            self._check_data()
+        except messages.DeadEnd:
+            raise
+        except UserError as error:  # finished runs can still be tabulated
+            say(f"warning: cannot tell whether the data has changed ({error})")
         command = {"arguments": list(argv), "directory": str(Path.cwd())}
-        storage.write_json(config, {"plan": plan} | command)
+        storage.write_json(config, {"plan": plan, "seeds": self.seeds} | command)
         try:
             self.measure()
         except BaseException as error:
@@ -112,9 +156,7 @@ class Experiment:
             raise
         results = {"rows": self.figures, "best_by_generation": self.curves}
         storage.write_json(self.folder / "results.json", results)
-        tables.write(self.folder / "runs.csv", self.runs)
-        table = _tabulate(self.figures) + "".join(f"\n{line}\n" for line in self.remarks)
-        storage.write_atomically(self.folder / "table.md", table.encode())
+        table = self._write_table()
         if self.curves and visualize.available():
             measure = "trained accuracy of the fittest (%)" if self.args.table else "best fitness"
             visualize.draw_comparison(self.curves, measure, self.folder / "comparison.png")

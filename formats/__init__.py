@@ -22,6 +22,19 @@ class Found:
     splits: dict[str, tuple[Any, Any]]  # each one's paths or array of images, and its labels
     left_out: list[str] = field(default_factory=list)  # for the opening summary
     scale: str | None = None  # of arrays: see arrays.on_scale
+    notes: list[str] = field(default_factory=list)  # where the labels came from
+    groups: dict[str, Any] = field(default_factory=dict)  # by split, each image's; "" is none
+
+
+@dataclass
+class Reading:
+    """What the readers of one data set are asked for, and what they find besides the labels."""
+
+    groups: str | None = None  # as the flag
+    old_rules: bool = False
+    notes: list[str] = field(default_factory=list)
+    group_of: dict[str, str] = field(default_factory=dict)  # by an image's path
+    unmatched: str = ""  # about a table that names no image
 
 
 def words(name: str) -> list[str]:

@@ -31,10 +31,13 @@ def on_scale(x: np.ndarray, scale: str | None) -> np.ndarray:
 
     bytes      white is 255 or, where the values leave no doubt, 1
     0 to 255   white is 255, whatever the type
+    16 bits    white is 65,535 or, where the values leave no doubt, 1
     as is      the numbers are measurements, whatever the type
     """
     if x.dtype == np.uint8 or scale in (None, "as is"):
         return x.astype(np.float32) if scale == "as is" and x.dtype == np.uint8 else x
+    if scale == "16 bits":
+        return x.astype(np.float32) / 65535 if x.max() > 1 else x
     with np.errstate(invalid="ignore"):
         as_bytes = x.astype(np.uint8)
     whole = (as_bytes == x).all()
@@ -61,17 +64,19 @@ def _check_size(path: Path, size: int, memory: float) -> None:
         )
 
 
-def from_npz(path: Path, memory: float, scale: str | None = None) -> Found:
+def from_npz(path: Path, memory: float, scale: str | None = None, reading: Any = None) -> Found:
     if path.suffix.lower() in (".npy", ".csv", ".tsv"):
         raise UserError(f"{path} is only a part of a data set: name its folder, {path.parent}")
     with plain(path):
         with zipfile.ZipFile(path) as archive:
             _check_size(path, sum(entry.file_size for entry in archive.infolist()), memory)
         with np.load(path, allow_pickle=False) as file:
-            return _read(path, list(file), file.__getitem__, scale)
+            return _read(path, list(file), file.__getitem__, scale, reading)
 
 
-def from_npy(folder: Path, files: list[Path], memory: float, scale: str | None) -> Found:
+def from_npy(
+    folder: Path, files: list[Path], memory: float, scale: str | None, reading: Any
+) -> Found:
     _check_size(folder, sum(file.stat().st_size for file in files), memory)
     by_name = {file.stem: file for file in files}
 
@@ -79,7 +84,7 @@ def from_npy(folder: Path, files: list[Path], memory: float, scale: str | None) 
         with plain(by_name[name]):
             return np.load(by_name[name], allow_pickle=False)
 
-    return _read(folder, list(by_name), load, scale)
+    return _read(folder, list(by_name), load, scale, reading)
 
 
 def _names(where: Path, names: list[str]) -> dict[str, dict[str, str]]:
@@ -104,9 +109,11 @@ def _names(where: Path, names: list[str]) -> dict[str, dict[str, str]]:
     return formats.settled(splits)
 
 
-def _read(where: Path, names: list[str], load: Callable[[str], Any], scale: str | None) -> Found:
-    found, used = Found({}), set[str]()
-    for split, pair in _names(where, names).items():
+def _read(
+    where: Path, names: list[str], load: Callable[[str], Any], scale: str | None, reading: Any
+) -> Found:
+    found, used, splits = Found({}), set[str](), _names(where, names)
+    for split, pair in splits.items():
         if len(pair) < 2 and (split, *pair) != ("test", "x"):  # which are unlabelled images
             (has,), (lacks,) = pair.values(), _ROLES.keys() - pair.keys()
             raise UserError(f"{where} has {has}, but no array {lacks}_{split} to go with it")
@@ -119,7 +126,13 @@ def _read(where: Path, names: list[str], load: Callable[[str], Any], scale: str 
             found.scale = scale = scale or scale_of(x)  # the training images come first
             found.splits[split] = on_scale(x, scale), load(pair["y"])
             used |= {*pair.values()}
+            for name in names if reading and reading.groups else []:
+                named = {*formats.words(reading.groups)} <= {*formats.words(name)}
+                if named and (formats.split_of(name) or "train") == split:
+                    found.groups[split] = load(name).ravel()
+                    used.add(name)
     if not found.splits:
         raise UserError(f"{where} has no array x_train or y_train; it has {', '.join(names[:10])}")
+    found.notes = [f"labels: the array {pair['y']}" for pair in splits.values() if "y" in pair][:1]
     found.left_out = [f"the array {name}" for name in names if name not in used]
     return found

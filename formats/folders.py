@@ -1,20 +1,26 @@
 """The layouts in which folders of images are distributed. `LAYOUTS` is the table of them."""
 
+import os
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 import formats
-from formats import Found, arrays, labels
+from formats import Found, arrays, labels, tree
 from formats.tree import Folder, is_image
 from runtime import UserError
 
 _Listing = tuple[list[str], list[str]]  # paths, and their classes
 _Splits = dict[str, _Listing]
+_BY_FOLDER = "labels: the names of the folders"
 _HOLDERS = {"image", "images", "img", "imgs"}  # words in the name of a folder that is no class
 
 
-def _unwrapped(folder: Folder) -> Folder:
+def _unwrapped(folder: Folder, classes: Collection[str] = ()) -> Folder:
     """Past the folders that unpacking wraps around the classes."""
     while len(folder.filled) == 1 and folder.filled[0].filled and not _has_own_images(folder):
+        if folder.filled[0].name in classes:  # a split that has only this one
+            break
         folder = folder.filled[0]
     return folder
 
@@ -23,9 +29,9 @@ def _has_own_images(folder: Folder) -> bool:
     return any(map(is_image, folder.files))
 
 
-def _classes(folder: Folder) -> _Listing:
+def _classes(folder: Folder, may_lack_some: bool = False) -> _Listing:
     for one in folder.folders:
-        if not one.images:
+        if not one.images and (one.all_files or not may_lack_some):
             others = f", only {', '.join(one.left_out([]))}" if one.all_files else ""
             raise UserError(f"class {one.name!r} is empty: no images in {one.path}{others}")
     if not folder.folders:
@@ -33,6 +39,7 @@ def _classes(folder: Folder) -> _Listing:
             f"{folder.path} has no class folders: put images in {folder.path / 'CLASS'}/, or "
             "list their classes in a labels.csv, with the columns image and label"
         )
+    folder.reading.notes.append(_BY_FOLDER)
     paths = [path for one in folder.folders for path in one.images]
     return paths, [one.name for one in folder.folders for _ in one.images]
 
@@ -74,22 +81,38 @@ def _by_table(root: Folder) -> _Splits:
     return labels.read(root) if (holders or len(root.filled) == 1) and not sorted_already else {}
 
 
+def _own_table(folder: Folder, split: str) -> _Splits:
+    """A table inside a split's folder, as Roboflow writes. That of train/ may name splits too."""
+    found = {} if folder.reading.old_rules else labels.read(folder)
+    if split == "train" or not found:
+        return found
+    return {
+        split: (
+            [x for paths, _ in found.values() for x in paths],
+            [x for _, names in found.values() for x in names],
+        )
+    }
+
+
 def _splits_of_classes(root: Folder) -> _Splits:
     """train/CLASS/, with perhaps val/ and test/ beside train/."""
     splits: _Splits = {}
     for split, folder in _split_folders(root).items():
-        inner, known = _unwrapped(folder), set(splits.get("train", ([], []))[1])
+        known = set(splits.get("train", ([], []))[1])
+        inner = _unwrapped(folder, known)
         names = [one.name for one in inner.filled]
         unsorted = known and len(names) < 2 and known.isdisjoint(names)
         if annotations := folder.ending("_annotations.txt"):
             splits[split] = labels.annotated(folder, annotations[0])
+        elif (unsorted or not (known or names[1:])) and (listed := _own_table(folder, split)):
+            splits |= listed
         elif unsorted and split == "val":
             raise UserError(
                 f"{folder.path} is not sorted by class, as ImageNet's is not when it comes: move "
                 f"each image into {folder.path / 'CLASS'}/, or move the folder away"
             )
         elif not unsorted:  # or else it is a test set without labels
-            splits[split] = _classes(inner)
+            splits[split] = _classes(inner, split != "train")
     return splits
 
 
@@ -99,6 +122,7 @@ def _classes_of_splits(root: Folder) -> _Splits:
     if len(inside) < 2 or not any("train" in splits for splits in inside.values()):
         return {}
     found: _Splits = {}
+    root.reading.notes.append(_BY_FOLDER)
     for one, splits in inside.items():
         if "train" not in splits:
             raise UserError(f"some folders of {root.path} have a train/, but {one.name}/ has none")
@@ -133,12 +157,36 @@ def _listing(root: Folder) -> _Splits:
     return formats.settled(next(splits for layout in LAYOUTS if (splits := layout(root))))
 
 
-def read(path: Path, memory: float, scale: str | None = None) -> Found:
-    root = Folder(path)
+def subfolder(image: str, label: str) -> str:
+    """The folder inside its class's that an image lies in or, without class folders, its own."""
+    *folders, _ = tree.text(image).split(os.sep)
+    if label not in folders:
+        return folders[-1]
+    inside = folders[len(folders) - folders[::-1].index(label) :]
+    wraps = (x for x in inside if x.lower() not in _HOLDERS and not formats.split_of(x, alone=True))
+    return next(wraps, "")
+
+
+def read(path: Path, memory: float, scale: str | None = None, reading: Any = None) -> Found:
+    root = Folder(path, reading)
+    reading = root.reading
     if not root.images and (files := root.ending(".npy")):
-        found = arrays.from_npy(path, files, memory, scale)
+        found = arrays.from_npy(path, files, memory, scale, reading)
         found.left_out += root.left_out(file for file in root.files if Path(file) in files)
         return found
-    splits = _listing(root)
+    try:
+        splits = _listing(root)
+    except UserError as error:
+        raise UserError(
+            f"{reading.unmatched}. And {error}" if reading.unmatched else error
+        ) from None
+    if reading.unmatched and len({label for _, names in splits.values() for label in names}) < 2:
+        raise UserError(reading.unmatched)
     used = [file for files, _ in splits.values() for file in files]
-    return Found(dict(splits), root.left_out([*used, *root.consulted()]))
+    found = Found(dict(splits), root.left_out([*used, *root.consulted()]), None, reading.notes)
+    for split, (images, names) in splits.items():
+        if reading.group_of:
+            found.groups[split] = [reading.group_of.get(image, "") for image in images]
+        elif reading.groups in ("subfolder", "subfolders"):
+            found.groups[split] = list(map(subfolder, images, names))
+    return found

@@ -1,8 +1,11 @@
 """Images whose classes stand in a table: Kaggle's train.csv, or a labels.csv."""
 
+import collections
+import functools
 import itertools
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 
 import formats
@@ -21,6 +24,10 @@ def _key(name: str) -> str:
     return re.sub(r"^0+(?=\d+$)", "", name)
 
 
+def _plain(column: str) -> str:
+    return re.sub(r"[\W_]", "", column.lower())
+
+
 class _Images:
     """The images under a folder, by each name that a table might give them."""
 
@@ -37,8 +44,33 @@ class _Images:
                 for form in name, os.path.splitext(name)[0]:
                     self.named.setdefault(_key(form), []).append(path)
 
+    def matching(self, name: str) -> list[str]:
+        """A path may also begin elsewhere, or differ in its case or its extension."""
+        if (name := _key(name)) in self.named or self.root.reading.old_rules:
+            return self.named.get(name, [])
+        parts = name.lower().split("/")
+        for start in range(len(parts)):
+            rest = "/".join(parts[start:])
+            for form in rest, *[os.path.splitext(rest)[0]] * tree.is_image(rest):
+                if found := self.loosely.get(_key(form)):
+                    return found
+            if parts[start] in self.folders and len(parts) - start == 2:
+                break  # the image is missing from that folder, and another's is not meant
+        return []
+
+    @cached_property
+    def loosely(self) -> dict[str, list[str]]:
+        named: dict[str, list[str]] = {}
+        for name, paths in self.named.items():
+            named.setdefault(name.lower(), []).extend(paths)
+        return named
+
+    @cached_property
+    def folders(self) -> set[str]:
+        return {os.path.basename(os.path.dirname(path)).lower() for path in self.root.images}
+
     def find(self, name: str, split: str, where: str) -> str:
-        found = self.named.get(_key(name), [])
+        found = self.matching(name)
         found = [path for path in found if self.split[path] == split] or found
         if not found:
             raise UserError(f"{where} names {name!r}, which is no image under {self.root.path}")
@@ -52,10 +84,11 @@ def _image_column(
 ) -> int | None:
     """The one that names the most images. Row numbers may look like names, so they come last."""
 
+    @functools.cache
     def merit(n: int) -> tuple[bool, int, bool]:
-        names = {_key(row[n]) for row in rows} & images.named.keys()
+        names = set(filter(images.matching, {_key(row[n]) for row in rows}))
         numbers = all(name.isdecimal() for name in names)
-        return not numbers, len(names), header[n] not in tables.INDEX_COLUMNS
+        return not numbers, len(names), header[n].lower() not in tables.INDEX_COLUMNS
 
     first, *others = sorted(range(len(header)), key=merit, reverse=True)
     if not merit(first)[1]:
@@ -70,37 +103,76 @@ def _image_column(
     return first
 
 
-def _label_column(path: Path, header: list[str], image_column: int, known: set[str]) -> int | None:
+def _split_column(columns: dict[int, str], rows: list[list[str]], old_rules: bool) -> int | None:
+    """By its name or, beside another column, because most of its values name splits."""
+    by_name = [n for n, name in columns.items() if name in _SPLIT_COLUMNS]
+    if by_name or old_rules or len(columns) < 2:
+        return by_name[0] if by_name else None
+    for n in (n for n, name in columns.items() if name not in _LABEL_COLUMNS):
+        counts = collections.Counter(row[n] for row in rows)
+        naming = [count for value, count in counts.items() if formats.split_of(value, alone=True)]
+        if len(naming) >= min(2, len(counts)) and 2 * sum(naming) > len(rows):
+            return n
+    return None
+
+
+def _is_one_hot(columns: dict[int, str], rows: list[list[str]]) -> bool:
+    binary = all(row[n] in ("0", "1", "0.0", "1.0") for row in rows for n in columns)
+    return len(columns) > 1 and "label" not in columns.values() and binary
+
+
+def _marked(row: list[str], classes: dict[int, str], where: str) -> str:
+    """The class whose column has this row's 1. Roboflow's column Unlabeled is no class."""
+    marked = [name for n, name in classes.items() if float(row[n]) and name != "Unlabeled"]
+    if len(marked) > 1:
+        raise UserError(f"{where} has both {marked[0]} and {marked[1]}; an image has one class")
+    return "".join(marked)
+
+
+def _label_column(path: Path, columns: dict[int, str], known: set[str]) -> int | None:
     """`known` gathers the names of those found, which a test table's must then have."""
-    skipped = (*tables.INDEX_COLUMNS, *_SPLIT_COLUMNS)
-    others = {n: re.sub(r"[\W_]", "", x) for n, x in enumerate(header) if x not in skipped}
-    others.pop(image_column, None)
-    usual = [n for n, name in others.items() if name in (*_LABEL_COLUMNS, *known)]
+    usual = [n for n, name in columns.items() if name in (*_LABEL_COLUMNS, *known)]
     if not usual and formats.split_of(path.stem) == "test":  # as in a competition
         return None
-    found = [n for n, name in others.items() if name == "label"] or usual or [*others]
+    found = [n for n, name in columns.items() if name == "label"] or usual or [*columns]
     if len(found) > 1:
-        names = ", ".join(header[n] for n in found[:10])
+        names = ", ".join(columns[n] for n in found[:10])
         raise UserError(f"{path} could have the classes in any of {names}: name that column label")
-    known.update(others[n] for n in found)
+    known.update(columns[n] for n in found)
     return found[0] if found else None
 
 
+def _header(path: Path, images: _Images) -> tuple[list[str], list[tables.Line]]:
+    """And the lines below it. Above it there may be a title; or there may be no header."""
+    lines = list(itertools.dropwhile(lambda line: sum(map(bool, line[1])) < 2, tables.read(path)))
+    first = lines[0][1] if lines else []
+    if any(_key(x) in images.named or (tree.is_image(x) and images.matching(x)) for x in first):
+        return [f"column {n + 1}" for n in range(len(first))], lines
+    return first, lines[1:]
+
+
 def _rows(path: Path, images: _Images, known: set[str]) -> list[_Row]:
-    lines = tables.read(path)
-    # Above the header there may be a title; or there may be no header.
-    lines = list(itertools.dropwhile(lambda line: sum(map(bool, line[1])) < 2, lines))
-    if not lines:
-        return []
-    if any(_key(field) in images.named for field in lines[0][1]):
-        header = [f"column {n + 1}" for n in range(len(lines[0][1]))]
-    else:
-        header = [name.lower() for name in lines.pop(0)[1]]
+    (header, lines), reading = _header(path, images), images.root.reading
     rows = [fields + [""] * (len(header) - len(fields)) for _, fields in lines]
-    image_column = _image_column(path, header, rows, images)
-    if image_column is None or (label := _label_column(path, header, image_column, known)) is None:
+    if not rows or (image_column := _image_column(path, header, rows, images)) is None:
+        for number, fields in lines[:1] if not reading.unmatched else []:
+            reading.unmatched = (
+                f"{path} names none of the images; line {number} is {', '.join(fields)[:200]}"
+            )
         return []
-    split_column = next((n for n, name in enumerate(header) if name in _SPLIT_COLUMNS), None)
+    columns = {n: _plain(x) for n, x in enumerate(header) if x.lower() not in tables.INDEX_COLUMNS}
+    columns.pop(image_column, None)
+    group = next(
+        (n for n in columns if reading.groups and columns[n] == _plain(reading.groups)), None
+    )
+    columns = {n: name for n, name in columns.items() if n != group}
+    split_column = _split_column(columns, rows, reading.old_rules)
+    columns = {
+        n: name for n, name in columns.items() if n != split_column and name not in _SPLIT_COLUMNS
+    }
+    one_hot = not reading.old_rules and _is_one_hot(columns, rows)
+    if (label := None if one_hot else _label_column(path, columns, known)) is None and not one_hot:
+        return []
     found = []
     for (number, _), row in zip(lines, rows, strict=True):
         where, split = f"{path}, line {number}", formats.split_of(path.stem)
@@ -108,11 +180,39 @@ def _rows(path: Path, images: _Images, known: set[str]) -> list[_Row]:
             raise UserError(f"{where} has {len(row)} fields for {len(header)} columns")
         if split_column is not None and not (split := formats.split_of(row[split_column])):
             raise UserError(f"{where}: {row[split_column]!r} is not train, val or test")
-        if row[label]:
+        if (
+            name := _marked(row, {n: header[n] for n in columns}, where)
+            if label is None
+            else row[label]
+        ):
             image = images.find(row[image_column], split or "train", where)
-            found.append((where, image, split or images.split[image] or "train", row[label]))
+            found.append((where, image, split or images.split[image] or "train", name))
+            reading.group_of |= {} if group is None else {image: row[group]}
+    if label is not None and columns[label] not in _LABEL_COLUMNS and not reading.old_rules:
+        _refuse_beside_class_folders(path, header[label], found)
+    source = "the 0/1 columns" if label is None else f"the column {header[label]}"
+    note = f"labels: {source} of {path}"
+    note += "" if split_column is None else f"; splits: its column {header[split_column]}"
+    unused = ", ".join(header[n] for n in columns if label not in (n, None))[:200]
+    reading.notes.append(note + f"; columns not used: {unused}" * bool(unused))
     images.root.tables.append(path)
     return found
+
+
+def _refuse_beside_class_folders(path: Path, column: str, rows: list[_Row]) -> None:
+    """Where nothing says that a table holds the classes, folders that disagree with it may."""
+    pairs = {(os.path.basename(os.path.dirname(image)), label) for _, image, _, label in rows}
+    folders = sorted({name for name, _ in pairs if not formats.split_of(name)})
+    said = formats.split_of(path.stem) or {*_LABEL_COLUMNS, "classes"} & {*formats.words(path.stem)}
+    if (
+        len(folders) > 1
+        and not said
+        and not len(pairs) == len(folders) == len({x for _, x in pairs})
+    ):
+        raise UserError(
+            f"the classes may be the column {column} of {path}, or the folders "
+            f"{', '.join(folders[:5])}: name that column label, or else move the table away"
+        )
 
 
 def read(root: tree.Folder) -> dict[str, tuple[list[str], list[str]]]:
@@ -144,6 +244,7 @@ def annotated(folder: tree.Folder, path: Path) -> tuple[list[str], list[str]]:
     """Tiny ImageNet's val/: each line of its annotations begins with an image and its class."""
     images, lines = _Images(folder), tables.read(path)
     folder.tables.append(path)
+    folder.reading.notes.append(f"labels: {path}")
     said = {images.find(x[0], "", f"{path}, line {n}"): x[1] for n, x in lines if len(x) > 1}
     files = [image for image in folder.images if image in said]
     return files, [said[image] for image in files]

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
+from formats import Reading
+
 EXTENSIONS = tuple(
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm".split()
 )
@@ -26,7 +28,10 @@ def is_image(path: str) -> bool:
 class Folder:
     """Its entries are in the order of their names. A link to a folder above is not followed."""
 
-    def __init__(self, path: Path, above: tuple[Path, ...] = ()) -> None:
+    def __init__(
+        self, path: Path, reading: Reading | None = None, above: tuple[Path, ...] = ()
+    ) -> None:
+        self.reading = reading or Reading()
         self.path, self.name = path, text(path.name)
         self.entries: list[Folder | str] = []
         self.tables: list[Path] = []  # those of its files that have given labels
@@ -37,7 +42,7 @@ class Folder:
             if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
                 self.entries.append(entry.path.removeprefix(f".{os.sep}"))
             elif not any(folder.is_relative_to(os.path.realpath(entry)) for folder in above):
-                self.entries.append(Folder(Path(entry), above))
+                self.entries.append(Folder(Path(entry), self.reading, above))
         self.folders = [entry for entry in self.entries if isinstance(entry, Folder)]
         self.files = [entry for entry in self.entries if isinstance(entry, str)]
 

@@ -9,7 +9,7 @@ from typing import Any
 from runtime import storage
 
 # What those runs did, where it is not the default. Their config.json lacks these settings.
-SETTINGS = {"legacy": "all", "draft": False}
+SETTINGS: dict[str, Any] = {"legacy": "all", "draft": False, "data_rules": "0.2"}
 
 
 def implied_by_run(arch: object) -> dict[str, str]:
@@ -23,13 +23,16 @@ def implied_by_run(arch: object) -> dict[str, str]:
 
 def implied_by(settings: dict[str, Any]) -> dict[str, str]:
     """Likewise for whatever follows from a run with these settings."""
-    return {} if settings.get("legacy") == "none" else {"legacy": "split"}
+    if settings.get("legacy") != "none":
+        return {"legacy": "split"}
+    return {} if settings.get("data_rules") == "0.3" else {"data_rules": "0.2"}
 
 
 def implied_by_experiment(configs: list[Path]) -> dict[str, str]:
-    """The runs of one experiment share a split, so one that began in 0.1 goes on as it did then."""
-    old = any(storage.read_json(path).get("legacy", "all") == "all" for path in configs)
-    return {"legacy": "all"} if old else {}
+    """The runs of one experiment share a split, so it goes on with the one that it began with."""
+    earlier = [SETTINGS | storage.read_json(path) for path in configs]
+    names = "legacy", "data_rules"
+    return {x: SETTINGS[x] for x in names if any(run[x] == SETTINGS[x] for run in earlier)}
 
 
 def comparison(rows: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -95,6 +95,15 @@ def measure(pixels: Tensor) -> list[list[float]]:
 def scale(found: Catalog, pixels: Tensor) -> str:
     """Only arrays are ever divided by 255, so other images beyond 1 are measurements."""
     ends = torch.stack(pixels.aminmax()).numpy()
+    sample = 65535 * pixels[:32].double()
+    if (
+        not found.scale
+        and pixels.is_floating_point()
+        and found.splits["train"].paths()
+        and ends.max() <= 1
+        and (sample - sample.round()).abs().max() < 0.01
+    ):
+        return "16 bits"
     return found.scale or ("bytes" if arrays.scale_of(ends) == "bytes" else "as is")
 
 

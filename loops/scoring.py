@@ -14,8 +14,9 @@ import parallel
 import proxy
 from genotypes import Cell
 from image_data import Data
-from runtime import UserError, run_folder
-from runtime.messages import Progress
+from runtime import UserError, functions, run_folder, say
+from runtime.members import Member
+from runtime.messages import DeadEnd, Progress
 from search_flags import SearchFlags
 
 _RACE_START, _RACE_LEAST = 1 / 24, 1024  # of the validation set; images
@@ -74,6 +75,7 @@ class CellFitness:
         self.flags, self.space, self.name, self.function = flags, flags.search_space, name, function
         self.device = device if device.type == "cuda" else torch.device("cpu")
         self.known: dict[str, float] = {}
+        self.code = functions.digest(function) if function and name != "latency" else None
         self.scoring = Progress("scoring", flags.generations)
 
     def _measure(self, cell: Cell) -> float | Tensor:
@@ -82,8 +84,9 @@ class CellFitness:
             value = float(self.function(cell))
         except Exception as error:
             raise UserError(f"{self.name} failed with {error!r} for {cell}") from error
-        if not math.isfinite(value):
+        if not value < math.inf:  # -inf rules a cell out
             raise UserError(f"{self.name} returned {value} for {cell}")
+        self.known[str(cell)] = value  # at once, in case the next call fails
         return value
 
     def train(self, genes: np.ndarray, generation: int) -> float | None:
@@ -99,10 +102,27 @@ class CellFitness:
         return np.array([self.known[str(cell)] for cell in cells])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"known": self.known}
+        return {"known": self.known, "code": self.code}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.known = state["known"]
+        """A function that has been edited must still give the scores that it gave."""
+        ranked = sorted(state["known"], key=state["known"].get)
+        edited = self.code and state.get("code") != self.code
+        for text in (
+            dict.fromkeys(ranked[-1:] + ranked[:1] + ranked[len(ranked) // 2 :][:1])
+            if edited
+            else []
+        ):
+            before, now = state["known"][text], self._measure(Member(text, {}).cell)
+            if not math.isclose(before, now, rel_tol=1e-6):
+                change = (
+                    f"{self.name} now gives {now:.6g} for {text}, and gave {before:.6g} in this run"
+                )
+                if "code" in state:
+                    raise DeadEnd(f"{change}: restore the function, or start a new run")
+                say(f"warning: {change}")
+                break
+        self.known = self.known | state["known"]
 
 
 class ProxyFitness(CellFitness):

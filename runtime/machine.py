@@ -7,7 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -54,6 +54,12 @@ def _gpu_fault(index: int) -> str | None:
             raise UserError(f"GPU {index} has no free memory: choose another with --gpu") from None
         return messages.first_line(error)
     return None
+
+
+def own_generators(device: torch.device) -> AbstractContextManager[None]:
+    """A run seeds torch's generators. Afterwards, they are the caller's again."""
+    on_gpu = device.type == "cuda" or torch.cuda.is_initialized()
+    return torch.random.fork_rng(range(torch.cuda.device_count() if on_gpu else 0))
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:

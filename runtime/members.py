@@ -1,5 +1,6 @@
 """A member of a population: a cell, and what has been measured of it."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -26,6 +27,11 @@ class Member:
     @cached_property
     def cell(self) -> genotypes.Cell:
         return genotypes.parse(self.genotype, any_operation=True)
+
+    @property
+    def ruled_out(self) -> bool:
+        """A user's function does that by returning -inf."""
+        return -math.inf in self.figures.values()
 
     def __getitem__(self, name: str) -> float:
         return self.figures[name]

@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import io
 import json
+import math
 import os
 import platform
 import sys
@@ -58,8 +59,6 @@ def resumed_settings(kind: Any, script: str, given: dict[str, Any]) -> Any:
     flags = kind.resolve(before | given)
     for name, now in flags.stored().items():
         was = before[name]
-        if name in ("epochs", "generations") and now < was:
-            raise UserError(f"--{name} {now} contradicts {folder}, which has {was} already")
         if name in given.keys() - kind.free() - _AMENDABLE and was != now:
             raise UserError(f"--{name} {now} contradicts {folder}, which has {was}")
     return flags
@@ -194,6 +193,10 @@ class RunFolder:
                     now = self._identity.get(name, was)
                     if was != now and not (name == "data_fingerprint" and None in (was, now)):
                         raise ValueError(f"its {name} is {was}, not {now}")
+                name = "generations" if "generations" in settings else "epochs"
+                if settings.get(name, math.inf) < (done := len(state["history"])):
+                    asked = f"--{name} {settings[name]}"
+                    raise UserError(f"{asked} contradicts {self.path}: it has done {done} already")
                 self._write_history(state["history"])
         amended = {name: settings[name] for name in _AMENDABLE & settings.keys()}
         amended["data_fingerprint"] = data or config["data_fingerprint"]

@@ -25,7 +25,7 @@ from trainer import FEWEST_STEPS, TrainFlags
 
 _MACS = 15e6  # for an image of 32x32 pixels, on a CPU, with up to _FEW training images
 _FEW, _GPU = 4000, 16  # a GPU's network has so many times the MACs
-_SHOWN = 80_000  # images that a training on a CPU sees, unless that is under _EPOCHS[0]
+_SHOWN = 64_000  # images that a training on a CPU sees, unless that is under _EPOCHS[0]
 _EPOCHS = 10, 200
 _WIDTHS = [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]  # most fill a processor's vectors
 _TRIAL = 3e11  # the most MACs in the forward passes of a finalist's training, on a CPU
@@ -33,8 +33,8 @@ _TRIAL = 3e11  # the most MACs in the forward passes of a finalist's training, o
 
 class _Design(NamedTuple):
     cell: Cell
-    skeleton: str = "pool3"
-    head: str = "max"
+    skeleton: str = "plain"
+    head: str = "mean"
     depth: int = 1
     size: float = 1  # a multiple of the usual MACs
 
@@ -46,13 +46,13 @@ def _designs(cells: list[Cell], on_gpu: bool) -> list[_Design]:
     best, *others = cells
     return [
         _Design(CONVOLUTION),
-        _Design(best),
-        _Design(ResNet, "plain"),
-        _Design(CONVOLUTION, "plain", "mean"),
-        _Design(CONVOLUTION, "pool4"),
+        _Design(best, "pool3"),
+        _Design(CONVOLUTION, "pool3"),
+        _Design(ResNet),
+        _Design(CONVOLUTION, "pool4", "max"),
         _Design(best, "papers"),
-        _Design(CONVOLUTION, size=2.25),
-        _Design(CONVOLUTION, depth=2),
+        _Design(CONVOLUTION, "pool3", "max", size=2.25),
+        _Design(CONVOLUTION, "pool3", depth=2),
         *map(_Design, others, itertools.cycle(("plain", "pool3"))),
     ]
 

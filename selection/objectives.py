@@ -66,6 +66,12 @@ class Objectives:
         return list(map(Member, map(str, cells), rows))
 
     def of(self, members: list[Member]) -> np.ndarray:
-        """(members, objectives). All are maximised, so costs are negative."""
+        """(members, objectives). All are maximised, so costs are negative.
+
+        A member that is ruled out is last in each.
+        """
         names = ["fitness" if name == "accuracy" else name for name in self.names]
-        return np.array([[-m[x] if x in _COSTS else m[x] for x in names] for m in members])
+        scores = np.array([[-m[x] if x in _COSTS else m[x] for x in names] for m in members], float)
+        allowed = np.array([not member.ruled_out for member in members])
+        worst = scores[allowed].min(0, initial=0)
+        return np.where(allowed[:, None], scores, worst - abs(worst) - 1)

@@ -1,5 +1,6 @@
 """What a search prints: a line for each generation, and its closing lines."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 import networks
 import visualize
+from flags import Settings
 from nasbench import Table
 from runtime import messages, say
 from runtime.members import Member
@@ -16,6 +18,7 @@ from selection import designs
 
 def generation(line: dict[str, Any], generations: int) -> None:
     fitness = [member["fitness"] for member in line["population"]]
+    fitness = list(filter(math.isfinite, fitness)) or fitness
     left = (generations - line["generation"]) * (line["train_seconds"] + line["fitness_seconds"])
     loss = "" if line["loss"] is None else f"loss {line['loss']:.3f}, "
     say(
@@ -64,7 +67,7 @@ def _classifier(result: dict[str, Any], folder: Path) -> None:
     say(f"{result['verdict']}\nAll the finalists are in {folder / 'result.json'}.")
 
 
-def _cells(result: dict[str, Any], folder: Path) -> None:
+def _cells(flags: SearchFlags, result: dict[str, Any], folder: Path) -> None:
     if "front" in result:
         say(f"\nthe front:\n{_table(result['front'])}")
     if "finalists" in result:
@@ -74,18 +77,30 @@ def _cells(result: dict[str, Any], folder: Path) -> None:
             f"The front is the result. Its cell N is --arch {messages.quoted(f'{folder}:N')}; to "
             "let validation images choose among them, resume this run with --finalists K."
         )
+    if flags.algo == "random" and flags.chosen_fitness == "supernet":
+        say("\nAs in the paper's Rand, the result is the best of the last generation alone.")
     say(f"\nbest cell, with fitness {result['fitness']:.4g}:\n{result['genotype']}")
 
 
+def demo_training(flags: SearchFlags) -> Settings:
+    """One that ends in about a minute on a CPU."""
+    depth = {"layers": 3} if flags.space == "darts" else {"num_cells": 1}
+    return {"init_channels": 8, **depth, "epochs": 4, "batch_size": 32}
+
+
 def closing(flags: SearchFlags, result: dict[str, Any], folder: Path, table: Table | None) -> None:
-    (_classifier if "training" in result else _cells)(result, folder)
+    if "training" in result:
+        _classifier(result, folder)
+    else:
+        _cells(flags, result, folder)
     if messages.is_main() and visualize.available():
         visualize.draw_run(folder)
     if table:
         say(table.report(Member.read(result).cell))
     if isinstance(flags.dataset, str):
         arguments = ["--arch", folder]
-        for name, value in flags.for_training().items():
+        quick = demo_training(flags) if flags.preset == "demo" else {}
+        for name, value in (quick | flags.for_training()).items():
             if name not in result.get("training", {}):
                 arguments += [f"--{name}"] if value is True else [f"--{name}", value]
         say(f"\nto train it:\n{messages.command('train_final', *arguments)}")

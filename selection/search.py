@@ -16,7 +16,7 @@ from evolution import RandomSearch
 from fitness import FITNESS
 from flags import Settings
 from loops.scoring import CellFitness, Fitness
-from runtime import UserError, storage
+from runtime import UserError, say, storage
 from runtime.members import Member
 from runtime.run_folder import RunFolder
 from search_flags import SearchFlags
@@ -46,11 +46,17 @@ class Search:
             least = Member(str(self.space.derive(np.zeros(self.space.gene_shape))), {})
             Designer(flags, self.data).finalists([least], 1)
         if callable(f := flags.chosen_fitness):
+            if "accuracy" not in flags.objectives and f not in flags.objectives:
+                say(
+                    "warning: your fitness is not among the objectives, so the search does not "
+                    "select on it; add 'accuracy' to them, which stands for it"
+                )
             same = (one for one in self.objectives.measures.values() if one.function is f)
             self.fitness: Fitness = next(same, CellFitness(flags, device, "the fitness", f))
         else:
             self.fitness = FITNESS[f](flags, self.data, device)
         self.history: list[dict[str, Any]] = []
+        self.passed_over: dict[str, Any] = {}  # offspring that never joined a population
         self.trainings: dict[str, list[float]] = {}  # of finalists
 
     @contextmanager
@@ -64,9 +70,28 @@ class Search:
                     self.algorithm.load_state_dict(state["algorithm"])
                     self.archive.extend(state["archive"])
                     self.history, self.trainings = state["history"], state.get("trainings", {})
+                    self.passed_over = state.get("passed_over", {})
                     for name, measure in self.objectives.measures.items():
                         measure.load_state_dict(state["measures"][name])
+            with self._keeping_scores():
+                yield
+
+    @contextmanager
+    def _keeping_scores(self) -> Iterator[None]:
+        """A user's function may be dear, so its scores outlive a generation that fails."""
+        path = self.folder.path / "scores.json"
+        scorers = {"fitness": self.fitness, **self.objectives.measures}
+        own = {name: x for name, x in scorers.items() if type(x) is CellFitness}
+        for name, state in (storage.read_json(path) if path.exists() else {}).items():
+            if name in own:
+                own[name].load_state_dict(state)
+        try:
             yield
+        except BaseException:
+            if own:
+                storage.write_json(path, {name: x.state_dict() for name, x in own.items()})
+            raise
+        path.unlink(missing_ok=True)
 
     def _state(self) -> dict[str, Any]:
         return self.fitness.state_dict() | {
@@ -75,6 +100,7 @@ class Search:
             "history": self.history.copy(),
             "measures": {name: x.state_dict() for name, x in self.objectives.measures.items()},
             "trainings": self.trainings,
+            "passed_over": self.passed_over.copy(),
         }
 
     def admit(self, offspring: np.ndarray) -> np.ndarray:
@@ -96,8 +122,11 @@ class Search:
     def population(self, generation: int = -1) -> list[Member]:
         return list(map(Member.read, self.history[generation]["population"]))
 
-    def record(self, population: list[Member]) -> None:
+    def record(self, candidates: list[Member], chosen: np.ndarray) -> None:
         """A generation ends: save it, and say how it went."""
+        population = [candidates[n] for n in chosen]
+        if self.flags.chosen_fitness != "supernet":
+            self.passed_over |= {m.genotype: m.stored() for m in candidates if m not in population}
         line = {"generation": len(self.history) + 1, "population": [m.stored() for m in population]}
         line |= {"loss": self._loss, "train_seconds": self._train_seconds}
         self.history.append(line | {"fitness_seconds": time.perf_counter() - self._trained})
@@ -109,14 +138,35 @@ class Search:
         (self.folder.save if now else self.folder.save_soon)(self._state())
         report.generation(self.history[-1], self.flags.generations)
 
+    def _met(self) -> list[Member]:
+        """Every cell of the search, with its latest figures."""
+        met = {x["genotype"]: x for line in self.history for x in line["population"]}
+        return list(map(Member.read, (met | self.passed_over | met).values()))
+
+    def _best(self, members: list[Member]) -> list[Member]:
+        return [members[n] for n in evolution.non_dominated_sort(self.objectives.of(members))[0]]
+
     def _front(self) -> list[Member]:
-        """The distinct cells of the last front, fittest first. Unlike the papers', none is dead."""
-        for generation in reversed(range(len(self.history))):
-            if living := shortlist.living(self.population(generation)):
-                first, *_ = evolution.non_dominated_sort(self.objectives.of(living))
-                return shortlist.distinct([living[n] for n in first])
+        """The distinct cells that no other beats, fittest first. Unlike the papers', none is dead.
+
+        A supernet's scores change as it trains, so there only those of one generation compare.
+        """
+        generations = map(self.population, reversed(range(len(self.history))))
+        front = next(filter(None, map(shortlist.living, generations)), [])
+        if self.flags.chosen_fitness != "supernet" and (met := shortlist.living(self._met())):
+            # One for each row of scores, so that ties do not swell the front.
+            rows = dict(zip(map(tuple, self.objectives.of(met)), met, strict=True))
+            rivals = [
+                member
+                for member in rows.values()
+                if member.genotype not in {m.genotype for m in front}
+            ]
+            for start in range(0, len(rivals), 500):  # the sort's memory is quadratic
+                front = self._best(front + rivals[start : start + 500])
+        if front:
+            return shortlist.distinct(self._best(front))
         raise UserError(
-            "no cell of this search has a path from its input to its output: "
+            "no cell of this search has a path from its input to its output, and is not ruled out: "
             "raise --generations or, in a new run, --pop_size or the size limit"
         )
 
@@ -147,8 +197,7 @@ class Search:
         if flags.algo == "nevonas" or len(self.objectives.names) > 1:
             result["front"] = [member.stored() for member in front]
         if self.data and flags.finalists:
-            met = {x["genotype"]: x for line in self.history for x in line["population"]}
-            chosen = shortlist.choose(front, [*map(Member.read, met.values())], flags.finalists)
+            chosen = shortlist.choose(front, self._met(), flags.finalists)
             trials = Trials(flags, self.data, chosen, self.trainings)
             if flags.chooses_network:
                 self._score(trials.finalists)

@@ -38,7 +38,7 @@ def function(cell: Cell) -> Hashable:
 
 
 def living(members: list[Member]) -> list[Member]:
-    return [member for member in members if not genotypes.is_dead(member.cell)]
+    return [m for m in members if not (m.ruled_out or genotypes.is_dead(m.cell))]
 
 
 def distinct(members: list[Member]) -> list[Member]:

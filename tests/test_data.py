@@ -177,8 +177,8 @@ def empty_class():
 
 
 def differing_splits():
-    image_folder("set/train", "abc")
-    image_folder("set/test", "ab")
+    image_folder("set/train", "ab")
+    image_folder("set/test", "abc")
     return "set"
 
 
@@ -195,7 +195,7 @@ def with_nan():
         (unreadable, "set/b/3.png"),
         (empty_class, "class 'void' is empty"),
         (lambda: npz(noise(7, 8, 8), ["a"] * 6 + ["rare"]), "class 'rare' is too small"),
-        (differing_splits, "class 'c' is in the train split but not in test"),
+        (differing_splits, "class 'c' is in the test split but not in train"),
         (with_nan, "image 7 of"),
         (lambda: npz(noise(9, 8, 8), [0, 1] * 4), "9 images and 8 labels"),
         (lambda: npz(noise(4, 8, 8), np.array([{}] * 4)), "plain arrays"),
