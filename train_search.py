@@ -1,9 +1,9 @@
 """Search for a cell with EvNAS or NEvoNAS (Sinha and Chen, 2021 and 2022).
 
-python train_search.py --algo evnas --seed 2 --gpu 0    the EvNAS paper's search
-python train_search.py --preset fast --space nb201      no training: a minute on a laptop
-python train_search.py --preset own --dataset my_images trains its finalists on your images
-python train_search.py --preset demo                    a small one that downloads nothing
+python train_search.py --algo evnas --seed 2 --gpu 0                  the EvNAS paper's search
+python train_search.py --preset own --space nb201 --dataset my_images a network for your images
+python train_search.py --preset fast --space nb201                    no training: one minute
+python train_search.py --preset demo                                  small, with no download
 """
 
 from collections.abc import Sequence

@@ -112,7 +112,7 @@ def _settings(kind: type[TrainFlags], given: dict[str, Any]) -> TrainFlags:
     """The cell is stored as its text, so that a run resumes without the file it came from."""
     implied: dict[str, Any] = {"arch": str(cell_files.load(kind.arch))}
     if "arch" in given:
-        implied |= legacy.implied_by_run(given["arch"])
+        implied |= legacy.implied_by_run(given["arch"], given.get("dataset"))
         implied |= {} if kind.IMAGENET else cell_files.training_of(given["arch"])
         given = given | {"arch": str(cell_files.load(given["arch"]))}
     if run_folder.continues(given):

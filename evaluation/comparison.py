@@ -37,7 +37,7 @@ class Comparison(series.Experiment):
         if given.get("weights"):
             raise UserError("compare trains from scratch: leave out --weights")
         for arch in args.arch:
-            given = legacy.implied_by_run(arch) | given
+            given = legacy.implied_by_run(arch, given.get("dataset")) | given
         # The added rows cannot have an auxiliary head or drop-path, so by default no row has.
         settings = {"auxiliary": False, "drop_path_prob": 0.0} | cell_files.training_of(
             args.arch[0]

@@ -24,7 +24,7 @@ class Log(io.TextIOBase):
         path.parent.mkdir(parents=True, exist_ok=True)
         self.due = time.monotonic() + 60
         with (
-            path.open("a", encoding="utf-8") as self.file,
+            path.open("a", 1, "utf-8") as self.file,
             contextlib.redirect_stdout(cast(Any, self)),
         ):
             yield

@@ -162,17 +162,14 @@ def _rows(path: Path, images: _Images, known: set[str]) -> list[_Row]:
         return []
     columns = {n: _plain(x) for n, x in enumerate(header) if x.lower() not in tables.INDEX_COLUMNS}
     columns.pop(image_column, None)
-    group = next(
-        (n for n in columns if reading.groups and columns[n] == _plain(reading.groups)), None
-    )
+    group = {name: n for n, name in columns.items() if name}.get(_plain(reading.groups or ""))
     columns = {n: name for n, name in columns.items() if n != group}
     split_column = _split_column(columns, rows, reading.old_rules)
-    columns = {
-        n: name for n, name in columns.items() if n != split_column and name not in _SPLIT_COLUMNS
-    }
-    one_hot = not reading.old_rules and _is_one_hot(columns, rows)
-    if (label := None if one_hot else _label_column(path, columns, known)) is None and not one_hot:
-        return []
+    columns = {n: x for n, x in columns.items() if n != split_column and x not in _SPLIT_COLUMNS}
+    label, classes = None, {n: header[n] for n in columns}  # the latter if they are one-hot
+    if reading.old_rules or not _is_one_hot(columns, rows):  # noqa: SIM102
+        if (label := _label_column(path, columns, known)) is None:
+            return []
     found = []
     for (number, _), row in zip(lines, rows, strict=True):
         where, split = f"{path}, line {number}", formats.split_of(path.stem)
@@ -180,11 +177,7 @@ def _rows(path: Path, images: _Images, known: set[str]) -> list[_Row]:
             raise UserError(f"{where} has {len(row)} fields for {len(header)} columns")
         if split_column is not None and not (split := formats.split_of(row[split_column])):
             raise UserError(f"{where}: {row[split_column]!r} is not train, val or test")
-        if (
-            name := _marked(row, {n: header[n] for n in columns}, where)
-            if label is None
-            else row[label]
-        ):
+        if name := _marked(row, classes, where) if label is None else row[label]:
             image = images.find(row[image_column], split or "train", where)
             found.append((where, image, split or images.split[image] or "train", name))
             reading.group_of |= {} if group is None else {image: row[group]}
@@ -204,11 +197,8 @@ def _refuse_beside_class_folders(path: Path, column: str, rows: list[_Row]) -> N
     pairs = {(os.path.basename(os.path.dirname(image)), label) for _, image, _, label in rows}
     folders = sorted({name for name, _ in pairs if not formats.split_of(name)})
     said = formats.split_of(path.stem) or {*_LABEL_COLUMNS, "classes"} & {*formats.words(path.stem)}
-    if (
-        len(folders) > 1
-        and not said
-        and not len(pairs) == len(folders) == len({x for _, x in pairs})
-    ):
+    agree = len(pairs) == len(folders) == len({label for _, label in pairs})
+    if len(folders) > 1 and not said and not agree:
         raise UserError(
             f"the classes may be the column {column} of {path}, or the folders "
             f"{', '.join(folders[:5])}: name that column label, or else move the table away"

@@ -12,20 +12,25 @@ from runtime import storage
 SETTINGS: dict[str, Any] = {"legacy": "all", "draft": False, "data_rules": "0.2"}
 
 
-def implied_by_run(arch: object) -> dict[str, str]:
+def implied_by_run(arch: object, dataset: object) -> dict[str, str]:
     """A training of a cell that such a search found must hold out the same test images."""
     path = Path(os.path.expanduser(str(arch).strip()))
     path = path if os.path.exists(path) else Path(re.sub(r":\w+$", "", str(path)))  # FOLDER:N
     config = (path.parent if path.name == "result.json" else path) / "config.json"
     settings = storage.read_json(config) if os.path.isfile(config) else None
-    return implied_by(settings) if isinstance(settings, dict) and "script" in settings else {}
+    if not isinstance(settings, dict) or "script" not in settings:
+        return {}
+    same = isinstance(dataset, str | Path) and str(Path(dataset).resolve()) == settings.get(
+        "dataset"
+    )
+    return implied_by(settings) | (
+        {"data_rules": "0.2"} if same and "data_rules" not in settings else {}
+    )
 
 
 def implied_by(settings: dict[str, Any]) -> dict[str, str]:
-    """Likewise for whatever follows from a run with these settings."""
-    if settings.get("legacy") != "none":
-        return {"legacy": "split"}
-    return {} if settings.get("data_rules") == "0.3" else {"data_rules": "0.2"}
+    """Whatever follows from a run of 0.1, with these settings, draws its splits as that did."""
+    return {} if settings.get("legacy") == "none" else {"legacy": "split"}
 
 
 def implied_by_experiment(configs: list[Path]) -> dict[str, str]:

@@ -22,16 +22,17 @@ def eval_batch_size(
 ) -> int:
     """A CPU is fastest when the maps stay in its cache, and a GPU when it has much to do.
 
-    A stand-alone `net` is tested beside its training's memory, so its largest map sets a limit.
+    A stand-alone `net` is tested beside its training's memory, so its largest map decides.
     """
-    pixels = (16 if device.type == "cpu" else 1024) * 32 * 32
-    size = asked or max(16 if device.type == "cpu" else 128, pixels // math.prod(shape[1:]))
-    if asked or net is None or device.type == "cpu":
+    least, pixels = (16, 16 * 32 * 32) if device.type == "cpu" else (128, 1024 * 32 * 32)
+    size = asked or max(least, pixels // math.prod(shape[1:]))
+    if asked or net is None:
         return size
     maps: list[Any] = []
     with torch.no_grad(), register_module_forward_hook(lambda module, x, y: maps.append(y)):
         net.eval()(torch.zeros(1, *shape, device=device))
-    return max(1, min(size, _TEST_VALUES // max(y.numel() for y in maps if torch.is_tensor(y))))
+    fit = max(1, _TEST_VALUES // max(y.numel() for y in maps if torch.is_tensor(y)))
+    return max(size, min(fit // 16, 256)) if device.type == "cpu" else min(size, fit)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ CONVOLUTION = Genotype201(("none", "none", "none", "nor_conv_3x3", "none", "none
 # Settings of train_final.py: the recipe of --preset own, and what --arch PlainCNN stands for.
 RECIPE: dict[str, Any] = {
     "batch_size": 64,
-    "learning_rate": 0.1,
+    "learning_rate": 0.05,
     "nesterov": True,
     "weight_decay": 5e-4,
 }
@@ -22,6 +22,11 @@ PLAIN_CNN: dict[str, Any] = {
     "num_cells": 1,
     "head": "max",
 }
+
+
+def learning_rate(steps: float) -> float:
+    """For that recipe. Its weights turn at a steady pace, so a longer training must go slower."""
+    return round(0.1 * min(1, 250 / steps) ** 0.5, 4)
 
 
 def describe(cell: object, settings: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import types
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,13 +19,10 @@ def digest(function: Any) -> str:
             parts.append(repr((x.co_code, x.co_names)))
             waiting += x.co_consts
         elif isinstance(x, types.FunctionType) and "site-packages" not in x.__code__.co_filename:
-            used = inspect.getclosurevars(x)
-            waiting += [
-                x.__code__,
-                x.__defaults__,
-                *used.nonlocals.values(),
-                *used.globals.values(),
-            ]
+            waiting += [x.__code__, x.__defaults__]
+            with suppress(ValueError):  # a variable that has no value yet
+                used = inspect.getclosurevars(x)
+                waiting += [*used.nonlocals.values(), *used.globals.values()]
         elif isinstance(x, partial | types.MethodType):
             waiting += (
                 [x.func, x.args, *x.keywords.values()] if isinstance(x, partial) else [x.__func__]

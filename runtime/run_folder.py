@@ -207,6 +207,7 @@ class RunFolder:
             if messages.is_main() and changed.keys() != {"dataset"}:  # it is unfinished again
                 (self.path / "result.json").unlink(missing_ok=True)
             self.write("config.json", config | changed)
+            parallel.gather(None)  # so that none of them finds the old result
         return state
 
     @contextmanager

@@ -8,10 +8,9 @@ import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import numpy as np
-
 import genotypes
 import model
+import networks
 from flags import Settings
 from genotypes import Cell, ResNet
 from image_data import Data
@@ -67,18 +66,11 @@ class Designer:
         self.on_gpu, self.images = train.device.type == "cuda", len(train)
         if data.drew_val:  # the final training has those images too
             self.images += len(data.splits["val"])
-        growth = (
-            math.sqrt(math.prod(self.spec.shape[1:]))
-            / 32
-            * np.clip(self.images / _FEW, 1, 16) ** 0.5
-        )
-        speed = _GPU if self.on_gpu else 1
-        self.macs = float(_MACS * growth * speed)
+        speed, side = _GPU if self.on_gpu else 1, math.prod(self.spec.shape[1:]) ** 0.5
+        self.macs = _MACS * speed * side / 32 * min(16, max(1, self.images / _FEW)) ** 0.5
         shown = max(_SHOWN, _EPOCHS[0] * self.images) * (3 if self.on_gpu else 1)
         self.shown = min(shown, _EPOCHS[1] * self.images)
-        self.trial = (
-            _TRIAL * speed**2 / (3 if flags.space == "darts" else 1)
-        )  # whose MACs are slower
+        self.trial = _TRIAL * speed**2 / (3 if flags.space == "darts" else 1)  # which is slower
         self.limits = 1e6 * (flags.max_params or math.inf), 1e6 * (flags.max_madds or math.inf)
 
     def finalists(self, members: list[Member], count: int) -> list[Member]:
@@ -123,6 +115,8 @@ class Designer:
         epochs = self.shown / self.images * min(1.5, self.macs / sizes["madds"])
         least = FEWEST_STEPS / max(1, self.images // flags.batch_size)
         training["epochs"] = math.ceil(max(epochs, least))
+        steps = training["epochs"] * self.images / flags.batch_size
+        training["learning_rate"] = networks.learning_rate(steps)
         training["warmup_epochs"] = math.ceil(training["epochs"] / 6)
         return Member(str(cell), {**sizes}, training)
 

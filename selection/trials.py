@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import model
+import networks
 from backends import Backend
 from genotypes import Cell
 from image_data import Data, Images
@@ -141,7 +142,9 @@ class Trials:
             "init_channels": self.width,
             self.space.depth_flag: self.depth,
         }
-        settings |= {"epochs": stages, "warmup_epochs": 2 if member.training else 0}
+        settings["epochs"] = stages
+        if member.training:
+            settings |= {"warmup_epochs": 2, "learning_rate": networks.learning_rate(steps)}
         settings |= {"arch": member.genotype, "seed": run_folder.mix_seed(flags.seed, seed)}
         recipe = TrainFlags.resolve(settings, space=self.space.name)
         data = Data(self.train.spec, {"train": self.train}, "")
