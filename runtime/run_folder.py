@@ -196,7 +196,7 @@ class RunFolder:
                 name = "generations" if "generations" in settings else "epochs"
                 if settings.get(name, math.inf) < (done := len(state["history"])):
                     asked = f"--{name} {settings[name]}"
-                    raise UserError(f"{asked} contradicts {self.path}: it has done {done} already")
+                    raise UserError(f"{asked} contradicts {self.path}, which has {done} already")
                 self._write_history(state["history"])
         amended = {name: settings[name] for name in _AMENDABLE & settings.keys()}
         amended["data_fingerprint"] = data or config["data_fingerprint"]

@@ -107,17 +107,28 @@ def test_the_merged_pass_is_the_plain_one(space, width, sides):
 
 @pytest.mark.parametrize(
     ("space", "width", "sides"),
-    [*((NB201, *size) for size in SIZES), (DARTS, 8, (11, 14)), (DARTS, 24, (8, 8))],
+    [*((NB201, *size) for size in SIZES), (DARTS, 8, (11, 14))],
 )
 def test_the_triton_scorer_is_the_plain_one(fused, space, width, sides, monkeypatch):
     if width == 24:  # as for much wider networks, whose matrices are taken in parts
         monkeypatch.setattr(fused, "_MATRIX", 64 * 128)
     if space is DARTS:  # the interpreter's time goes by the edges
-        space = SearchFlags.resolve({"nodes": 3 if width == 8 else 2}).search_space
+        space = SearchFlags.resolve({"nodes": 3}).search_space
     torch.manual_seed(0)
-    net = space.supernet(width, 10, 1 if space is NB201 else 3 if width == 8 else 2)
+    net = space.supernet(width, 10, 1 if space is NB201 else 3)
     images, alpha = torch.randn(6, 3, *sides), 3 * torch.rand(space.gene_shape)
     assert_fused_is_plain(fused, net, images, alpha, count=2 if width == 8 else 1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_wide_darts_supernet_and_an_image_that_overflows_in_its_first_cell(fused, monkeypatch):
+    monkeypatch.setattr(fused, "_MATRIX", 64 * 128)
+    torch.manual_seed(0)
+    net, alpha = model_search.Network(24, 10, 2, nodes=2), torch.rand(2, 5, 8)
+    calibrate(net, images := torch.randn(16, 3, 8, 8), alpha)
+    images = torch.stack([images[0], 3e4 * images[0]]).contiguous(memory_format=torch.channels_last)
+    usual, bright = fused.score(net, fused.fold(net, plan.plans(net), alpha), images)
+    assert error(usual, net(images, alpha)[0]) < 1e-2 and not bright.isfinite().all()
 
 
 @pytest.mark.parametrize("nodes", [2, 3, 5, 6])
@@ -146,11 +157,14 @@ def test_both_on_a_trained_supernet(fused, trained):
 
 
 @pytest.mark.parametrize(("architecture", "size"), [(80, [8, 2, 8, 6]), (120, [16, 8, 32, 32])])
-def test_every_kernel_compiles(fused, architecture, size, tmp_path):
+def test_every_kernel_compiles(fused, architecture, size, cache):
     """The second case is the default supernets."""
     if architecture == 120 and torch.__version__ < "2.7":
         pytest.skip("this Triton does not know sm_120")
-    environment = ENVIRONMENT | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment = ENVIRONMENT | {"TRITON_INTERPRET": "0"}
+    environment["TRITON_CACHE_DIR"] = str(
+        cache.mkdir("triton")
+    )  # so only a change is compiled again
     script = Path(__file__).with_name("compile_kernels.py")
     command = [sys.executable, script, *map(str, [architecture, *size])]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -199,7 +213,10 @@ def scorer(**settings):
 # The last batch is short. From the third epoch it is replayed too.
 RUNS = {
     "nb201": (search, SEARCH | {"max_images": 90, "generations": 3, "mutate_rate": 1}),
-    "darts": (search, SEARCH | {"max_images": 70, "space": "darts", "layers": 3, "pop_size": 2}),
+    "darts": (
+        search,
+        SEARCH | {"max_images": 70, "space": "darts", "layers": 3, "pop_size": 2, "nodes": 2},
+    ),
     "racing": (search, SEARCH | {"max_images": 90, "race": True, "bn": "running", "accumulate": 2}),
     "batch": (search, SEARCH | {"max_images": 90, "bn": "batch", "eval_batch_size": 9}),
     "final": (train_final.train, TRAIN | {"max_images": 45, "epochs": 4, "drop_path_prob": 0.5}),
@@ -303,16 +320,6 @@ def test_a_candidate_that_overflows_is_scored_in_float32(fused):
     with torch.no_grad():
         assert not ours.backend.scorer(alpha, ours.calibration)(ours.calibration).isfinite().all()
     assert ours.count_correct(alpha, 0, 40) == plain.count_correct(alpha, 0, 40) > 0
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_triton_scorer_shows_an_overflow_in_an_early_cell(fused):
-    torch.manual_seed(0)
-    net, alpha = model_search.Network(16, 10, 2, nodes=2), torch.rand(2, 5, 8)
-    images = torch.randn(16, 3, 8, 8).contiguous(memory_format=torch.channels_last)
-    calibrate(net, images, alpha)
-    logits = fused.score(net, fused.fold(net, plan.plans(net), alpha), 3e4 * images[:1])
-    assert not logits.isfinite().all()
 
 
 @pytest.mark.parametrize("fault", ["gradient", "compile", "recording", "own operation"])

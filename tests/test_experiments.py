@@ -100,7 +100,7 @@ def test_a_killed_experiment_repeats_no_finished_run():
     wait_for("e/2-decode_k-3/seed0/config.json", process)
     process.kill()
     process.communicate()
-    assert not Path("e/table.md").exists()
+    assert not Path("e/results.json").exists()
     finished = snapshot("e/1-no_crossover/seed0")  # it holds timings, which no rerun would match
     experiment.main(["--resume", "e"])
     assert snapshot("e/1-no_crossover/seed0") == finished

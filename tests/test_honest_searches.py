@@ -101,7 +101,7 @@ def test_too_many_generations_can_be_taken_back():
     with pytest.raises(KeyboardInterrupt):
         search(fitness=stopping, generations=40_000, resume="run")
     stop.clear()
-    with pytest.raises(ValueError, match="has done 4 already"):
+    with pytest.raises(ValueError, match="has 4 already"):
         search(fitness=stopping, generations=3, resume="run")
     search(fitness=stopping, generations=6, resume="run")
     assert len(populations("run")) == 6 and Path("run/result.json").exists()

@@ -41,11 +41,13 @@ def repository():
     return Path("source").resolve()
 
 
+PLAIN = TRAIN | {"backend": "plain"}  # evaluate compiles the installed kernels
 RELEASED_RUNS = """
 import released
 from evnas import backends, train_final, train_search, visualize
 assert not list(released.broken("evnas"))
 backends.check.fault, visualize.available = lambda *_: None, bool
+backends.kernels._library = lambda *_: None
 train_search.search("98ccb68/images", resume="98ccb68/stopped/own")
 for at in "d37fe01", "98ccb68":
     train_search.search(f"{at}/images", resume=f"{at}/stopped/evnas")
@@ -64,8 +66,8 @@ def test_a_wheel_and_checkpoints_both_ways(repository):
     for commit in "d37fe01", "98ccb68":
         shutil.unpack_archive(ROOT / f"tests/data/runs_{commit}.tar.xz", commit)
     assert run(sys.executable, "-c", RELEASED_RUNS, path=site).count("resuming") == 5
-    run(site / "bin/evnas-train", *words(TRAIN), "--save", "installed", path=site)
-    ours = train(**TRAIN, save="checkout")
+    run(site / "bin/evnas-train", *words(PLAIN), "--save", "installed", path=site)
+    ours = train(**PLAIN, save="checkout")
     assert evaluate.evaluate(weights="installed")["top1"] == ours["top1"]
     output = run(site / "bin/evnas-evaluate", "--weights", "checkout", path=site)
     assert f"top-1: {ours['top1']:.2f} %" in output
@@ -82,7 +84,10 @@ def test_a_git_url(repository):
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in ["init"], ["add", "."], ["commit", "-m", "All"]:
         run(*git, *command)
-    site, settings = install(f"git+{repository.as_uri()}"), SEARCH | {"preset": "demo"}
+    site, settings = (
+        install(f"git+{repository.as_uri()}"),
+        SEARCH | {"preset": "demo", "backend": "plain"},
+    )
     output = run(site / "bin/evnas-search", *words(settings), "--save", "installed", path=site)
     assert "evnas-train --arch installed" in output
     assert populations("installed") == populations(search(**settings)["folder"])

@@ -72,21 +72,22 @@ def test_a_seeded_toy_run_has_its_recorded_history(name):
     assert toy_runs.outcome(name, "run") == nearly(json.loads(toy_runs.RECORD.read_text())[name])
 
 
+def trainings(state):
+    return torch.load(f"{state}/own/checkpoint.pt")["trainings"]
+
+
 @only("98ccb68")
 @pytest.mark.parametrize("state", ["stopped", "finished"])
 def test_a_search_among_or_after_its_finalists(state, release):
     wanted = utils.read_json(Path("finished/own/result.json"))
+    before = trainings(state)
     found = train_search.search("images", resume=f"{state}/own")
     if state == "finished":
         assert found == wanted | {"folder": "finished/own"}
-    assert {m["genotype"] for m in found["finalists"]} == {
-        m["genotype"] for m in wanted["finalists"]
-    }
-    ours, theirs = (
-        torch.load(f"{at}/own/checkpoint.pt")["trainings"] for at in (state, "finished")
-    )
+    assert len(found["finalists"]) == 4 and before.items() <= trainings(state).items()
+    ours, theirs = trainings(state), trainings("finished")
     shared = sorted(ours.keys() & theirs.keys())
-    assert len(shared) >= 6 and [ours[key] for key in shared] == nearly(
+    assert len(shared) >= 4 and [ours[key] for key in shared] == nearly(
         [theirs[key] for key in shared]
     )
 

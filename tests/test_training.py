@@ -121,7 +121,7 @@ def test_sigkill_and_resume_give_the_same_weights():
 def test_two_processes_train_survive_a_kill_and_count_each_image_once(shared):
     settings = {"dataset": shared / "data/imagenette_mini", "max_images": 41, "image_size": 32}
     settings |= {"init_channels": 2, "layers": 3, "epochs": 6, "batch_size": 16, "workers": 0}
-    settings |= {"learning_rate": 0.02, "device": "cpu", "save": "run"}
+    settings |= {"learning_rate": 0.02, "device": "cpu", "save": "run", "backend": "plain"}
     process = torchrun("train_imagenet.py", *words(settings), "--resume", "run")
     wait_for("run/checkpoint.pt", process)
     children = subprocess.check_output(["pgrep", "-P", str(process.pid), "-f", "train_imagenet"])
