@@ -239,7 +239,7 @@ class RunFlags(DataFlags):
     _: KW_ONLY
     no_crop: bool = flag(False, "never shift images, for when their rows have a meaning")
     crop_padding: str = flag("black", "what a shift uncovers", choices=("black", "edge"))
-    orthogonal: bool = flag(False, "orthogonalise the convolutions' gradients, to learn faster")
+    orthogonal: bool = flag(False, "train the convolutions by Muon, which learns in fewer steps")
     backend: str = flag("auto", "plain takes no fast path", choices=("auto", "plain"), free=True)
 
     def __post_init__(self) -> None:

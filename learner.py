@@ -83,6 +83,8 @@ class Learner:
         # Fused SGD leaves these uninitialised if loss scaling skips its first step.
         for p in self.parameters:
             self.optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)
+        if flags.orthogonal:
+            wrappers.orthogonalise(self.optimizer, net)
 
     def autocast(self) -> Any:
         return Work(self.device, (), self.dtype).autocast()
@@ -134,8 +136,6 @@ class Learner:
             if self.processes > 1:
                 gradients = wrappers.shared(gradients, self.parameters, record)
             gradients = optimizer.gradients(gradients)
-            if self.flags.orthogonal:
-                gradients = wrappers.orthogonalised(gradients, self.net)
             step = partial(_train_step, gradients, optimizer, self.flags.grad_clip)
             advised = messages.if_out_of_memory("raise --accumulate, or lower --batch_size")
             self._built[loss_of, replay] = advised(step if self.processes > 1 else record(step))

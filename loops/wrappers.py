@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import parallel
 
 Pass = Callable[..., Tensor]  # from a batch to its summed loss
-_TURN = 0.3  # an orthogonalised gradient's size, which suits the other weights' learning rate
+_MUON_RATE, _MUON_MOMENTUM = 2.8, 0.6  # that rate is a multiple of the other weights'
 
 
 def accumulated(gradients: Pass) -> Pass:
@@ -41,23 +41,26 @@ def shared(gradients: Pass, parameters: list[nn.Parameter], record: Callable[...
     return over_the_processes
 
 
-def orthogonalised(gradients: Pass, net: nn.Module) -> Pass:
-    """Each dense convolution's gradient gets singular values near 1, so all directions learn.
+def orthogonalise(sgd: torch.optim.SGD, net: nn.Module) -> None:
+    """Move the dense convolutions by Muon (Jordan et al. 2024), and leave the rest to SGD.
 
-    This follows Muon (Jordan et al. 2024), but leaves the momentum to SGD. BN undoes the size of
-    these weights, so holding it fixed makes the learning rate the share by which they turn.
+    An update gets singular values near 1, so all directions learn. BN undoes the size of these
+    weights, so holding it fixed makes the learning rate the share by which they turn.
     """
     dense = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
 
-    def turned(*batch: Any) -> Tensor:
-        loss = gradients(*batch)
+    @torch.no_grad()
+    def turn(*_: Any) -> None:
+        rate = _MUON_RATE * sgd.param_groups[0]["lr"]
         for weight in (layer.weight for layer in dense[1:]):  # the first has too few inputs
             if weight.grad is not None:
-                weight.detach().mul_(len(weight) ** 0.5 / weight.detach().norm())
-                weight.grad.copy_(_TURN * _orthogonal(weight.grad.flatten(1)).view(weight.shape))
-        return loss
+                grad = weight.grad.where(weight.grad.norm().isfinite(), 0)  # float16 may overflow
+                momentum = sgd.state[weight]["momentum_buffer"].mul_(_MUON_MOMENTUM).add_(grad)
+                update = _orthogonal(grad.add(momentum, alpha=_MUON_MOMENTUM).flatten(1))
+                weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(rate * update.view_as(weight))
+                weight.grad = None
 
-    return turned
+    sgd.register_step_pre_hook(turn)
 
 
 def _orthogonal(x: Tensor) -> Tensor:

@@ -86,6 +86,25 @@ def test_an_orthogonalised_gradient_keeps_its_directions_and_evens_their_sizes()
     assert 0.6 < found.diag().min() < found.diag().max() < 1.25
 
 
+@pytest.mark.parametrize("second", [[0.0, 0.0, 5.0], [0.0, 0.0, float("inf")]])
+def test_two_steps_of_muon_by_hand(second):
+    net = torch.nn.Sequential(*(torch.nn.Conv2d(3, out, 1, bias=False) for out in (3, 1)))
+    first, weight = net.parameters()
+    sgd = torch.optim.SGD([first, weight], 0.1)
+    sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    wrappers.orthogonalise(sgd, net)
+    start, weight.data = first.detach().clone(), torch.tensor([2.0, 0, 0]).view_as(weight)
+    for grad in ([0.0, 10.0, 0.0], second):
+        first.grad, weight.grad = torch.ones_like(first), torch.tensor(grad).view_as(weight)
+        sgd.step()
+    # A single row's update is its direction. Three iterations take its length from 1 to 0.7207.
+    length, unit = 2.8 * 0.1 * 0.7207, lambda *x: torch.tensor(x) / torch.tensor(x).norm()
+    nesterov = unit(0, 0.6 * 0.6 * 10, 1.6 * 5) if second[2] == 5 else unit(0, 1.0, 0)
+    expected = unit(1, -length, 0) - length * nesterov
+    torch.testing.assert_close(weight.detach().flatten(), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(first.detach(), start - 0.2)
+
+
 def test_the_recipe_is_recorded_and_replayed(monkeypatch):
     settings = QUICK | {"arch": "PlainCNN", "init_channels": 2, "batch_size": 8, "image_size": 8}
     train_final.train(**settings, backend="plain", save="plain")
