@@ -34,7 +34,7 @@ class Reading:
     old_rules: bool = False
     notes: list[str] = field(default_factory=list)
     group_of: dict[str, str] = field(default_factory=dict)  # by an image's path
-    unmatched: str = ""  # about a table that names no image
+    unmatched: str = ""  # about a table that labels no image
 
 
 def words(name: str) -> list[str]:

@@ -215,6 +215,8 @@ def read(root: tree.Folder) -> dict[str, tuple[list[str], list[str]]]:
     # Tables that are named for a split come first. The others count only without them.
     rows = [row for p in paths if formats.split_of(p.stem) for row in _rows(p, images, known)]
     rows = rows or [row for p in paths for row in _rows(p, images, known)]
+    if not rows and not root.reading.unmatched:
+        root.reading.unmatched = f"{paths[0]} gives no image a class"
     said: dict[str, tuple[str, str]] = {}
     for where, image, split, label in rows:
         if (before := said.setdefault(image, (split, label))) != (split, label):

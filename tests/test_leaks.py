@@ -193,6 +193,14 @@ def test_paths_that_are_spelt_otherwise(form):
     assert [int(path[-5]) > 4 for path in train.paths()] == train.labels.tolist()
 
 
+@pytest.mark.parametrize("rows", [[], ["im0.png,", "im1.png,"]])
+def test_a_table_without_labels_is_named(rows):
+    save(*(f"images/im{n}.png" for n in range(4)))
+    table("path,label", rows)
+    with pytest.raises(UserError, match=r"labels.csv gives no image a class"):
+        load()
+
+
 def test_a_table_that_matches_nothing_is_named_with_its_first_row():
     save(*(f"images/im{n}.png" for n in range(4)))
     table("path,label", (f"photo{n}.png,{n % 2}" for n in range(4)))
