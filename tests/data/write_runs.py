@@ -3,6 +3,7 @@ commit on PYTHONPATH, and pack that folder.
 """
 
 import contextlib
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -58,12 +59,56 @@ arrays = {
 }
 np.savez("arrays.npz", **arrays | {"x_test": arrays["x_test"].astype("f4")})
 
+
+def patients():
+    """Ten patients, with some pictures saved twice: in the same format, and in another."""
+    for n in range(60):
+        folder = Path("patients", "ab"[labels[n]], f"patient{n // 6}")
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels[n]).save(folder / f"{n}.png")
+        if n % 5 < 2:
+            Image.fromarray(pixels[n]).save(folder / f"copy{n}.{('png', 'bmp')[n % 5]}")
+
+
+def listed():
+    """A table with a column of splits that only 0.3 knew for one."""
+    Path("listed/images").mkdir(parents=True)
+    for n in range(40):
+        Image.fromarray(pixels[n]).save(f"listed/images/{n}.png")
+    rows = (f"{n}.png,{'ab'[labels[n]]},{'test' if n < 12 else 'train'}\n" for n in range(40))
+    Path("listed/labels.csv").write_text("file,label,phase\n" + "".join(rows))
+
+
+def both(run, name, saves=1, **settings):
+    run(**toy | settings, save=f"finished/{name}")
+    with stopped_after(saves):
+        run(**toy | settings, save=f"stopped/{name}")
+
+
+def since_0_3():
+    patients()
+    listed()
+    final = RUNS["final"][1]
+    whole = {"preset": "own", "pop_size": 6, "finalists": 3, "finalist_steps": 2}
+    both(search, "whole", 4, **SEARCH | whole, dataset="patients", max_params=0.002)
+    both(train, "groups", **final, dataset="patients", groups="subfolder", keep="best")
+    both(train, "copies", **final, dataset="patients", max_images=50)
+    both(train, "listed", **final, dataset="listed")
+    both(train, "listed_as_0_2", **final, dataset="listed", data_rules="0.2")
+    both(train, "split_as_0_1", **final, legacy="split")
+    both(train, "shapes", **final, dataset="shapes", max_images=40, image_size=8, keep="best")
+    shutil.copytree("images", "renamed")
+    for path in Path("renamed").glob("*/*.png"):
+        path.rename(path.with_stem(f"new{path.stem}"))
+    both(train, "tuned", weights="finished/final", epochs=2, dataset="renamed")
+
+
 toy = {"dataset": "images", "init_channels": 2, "batch_size": 8, "device": "cpu"}
 with mock.patch("visualize.available", lambda: False):
     for name, (run, settings) in RUNS.items():
-        run(**toy | settings, save=f"finished/{name}")
-        with stopped_after(1):
-            run(**toy | settings, save=f"stopped/{name}")
+        both(run, name, **settings)
+    if hasattr(search_flags.SearchFlags, "groups"):
+        since_0_3()
     if hasattr(search_flags.SearchFlags, "finalists"):
         search(**toy | SEARCH | FINALISTS, save="finished/own")
         with stopped_after(5):  # two generations and three finalists
