@@ -13,50 +13,27 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-import cell_files
 import genotypes
-import image_data
-import image_files
-import model
-import named_sets
-from formats import arrays, summary
-from image_data import Spec
-from image_stream import ZOOM
-from networks import pooled
-from runtime import UserError, say, storage
-from spaces import DARTS, space_of
+import utils
+from runtime import datasets, run_folder
+from runtime.batches import ZOOM, Spec, as_float, normalise
+from runtime.flags import DataFlags, Settings
+from runtime.spaces import DARTS, Blueprint, read_arch, space_of
+from utils import UserError, say
 
-_WRAPPERS = (
-    r"^(module\.|_orig_mod\.)+|_orig_mod\."  # what DataParallel and torch.compile add to keys
-)
-
-
-@dataclass
-class Blueprint:
-    """With the images' channels and the number of classes, all that building a network takes."""
-
-    genotype: str
-    init_channels: int
-    depth: int  # layers or, in nb201, cells a stage
-    imagenet: bool = False
-    skeleton: str = "papers"  # or one of networks/pooled.py
-    head: str = "max"  # of those
-
-    def build(self, classes: int, channels: int, auxiliary: bool = False) -> Any:
-        cell: Any = cell_files.parse(self.genotype, "the network's cell")
-        if self.imagenet and space_of(cell) is not DARTS:
-            raise UserError("the ImageNet network takes DARTS cells; use train_final for this one")
-        if self.skeleton != "papers":
-            if space_of(cell) is DARTS:
-                raise UserError(f"--skeleton {self.skeleton} takes only NAS-Bench-201 cells")
-            size = self.init_channels, self.depth
-            return pooled.Network(cell, self.skeleton, self.head, size, (channels, classes))
-        network = model.NetworkImageNet if self.imagenet else space_of(cell).network
-        return network(self.init_channels, classes, self.depth, auxiliary, cell, channels)
+# What DataParallel and torch.compile add to keys.
+_WRAPPERS = r"^(module\.|_orig_mod\.)+|_orig_mod\."
+# Some trainers store their best accuracy as a numpy scalar, under numpy 1's name or numpy 2's.
+_SCALARS: list[Any] = [np.dtype, *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8"))]
+_SCALARS += [
+    (np.float64().__reduce__()[0], f"numpy.{x}.multiarray.scalar") for x in ("core", "_core")
+]
+_CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
 @dataclass
@@ -64,22 +41,26 @@ class Classifier:
     net: Any  # in eval mode, without the auxiliary head
     spec: Spec
     blueprint: Blueprint
+    run: run_folder.Run
     data: dict[str, Any] | None = None  # the flags that chose its images; None for others' files
-    seen: Tensor | None = None  # see image_data.Data; None where the file does not record it
+    seen: Tensor | None = None  # see datasets.Data; None where the file does not record it
     drawn: bool = True  # whether its test images were drawn from among the training ones
     _warned: bool = field(default=False, init=False, repr=False)
 
     def _pixels(self, image: Any, name: str) -> Tensor:
         """An image in any form, on the network's scale and in its shape."""
+        utils.need("loading/", "predicting")
+        from loading import arrays, image_files, summary
+
         spec = self.spec
         if isinstance(image, str | Path):
-            x = image_files.read_image(str(image), share=spec.share, scale=spec.scale)
+            x: Any = str(image)
         else:
             x = image_files.as_image(image, name, spec.scale)
             if not isinstance(image, Image.Image):
                 x = torch.from_numpy(arrays.on_scale(x.numpy(), spec.scale))
-        x = spec.prepare(x)
-        sample = [image_files.as_float(x)]
+        x = image_files.prepared(x, spec)
+        sample = [as_float(x)]
         self._warned = self._warned or summary.warn_of_new(sample, spec.scale, spec.mean, spec.std)
         return x
 
@@ -97,12 +78,21 @@ class Classifier:
         rows = [torch.empty(0, len(self.spec.classes))]
         for n, image in enumerate([images] if self._is_one_image(images) else images):
             x = self._pixels(image, f"image {n}")[None].to(device)
-            x = image_data.normalise(x, self.spec.moments(device))
+            x = normalise(x, self.spec.moments(device))
             rows.append(self.net(x)[0].softmax(1).cpu())
         return torch.cat(rows)
 
     def predict(self, images: Iterable[Any]) -> list[str]:
         return [self.spec.classes[n] for n in self.probabilities(images).argmax(1).tolist()]
+
+    def transfer(self, net: nn.Module, classes: list[str]) -> None:
+        """Start `net` from these weights, but for its auxiliary head or a classifier of others."""
+        # Others' files have no class names, so there the same number counts as the same classes.
+        same = self.spec.classes == classes if self.data else len(self.spec.classes) == len(classes)
+        state = self.net.state_dict()
+        kept = {key: x for key, x in state.items() if same or not key.startswith("classifier.")}
+        net.load_state_dict(net.state_dict() | kept)
+        say(f"fine-tuning, with {'the trained' if same else 'a new'} classifier")
 
     def export_onnx(self, path: str | Path) -> None:
         """From `images`, normalised and in a batch of any size, to `logits`."""
@@ -127,21 +117,21 @@ class Classifier:
         program.model.metadata_props["evnas"] = json.dumps(asdict(self.spec))
         content = io.BytesIO()
         onnx.save(program.model_proto, content)
-        storage.write_atomically(Path(path), content.getvalue())
+        utils.write_atomically(Path(path), content.getvalue())
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A file's content, and the weights in it."""
-    path = path / "checkpoint.pt" if path.is_dir() else path
-    if not path.is_file():
-        raise UserError(f"the weights {path} do not exist")
-    content = storage.load_tensors(path)
+def _read(path: Path) -> tuple[run_folder.Run, dict[str, Tensor]]:
+    """A file, and the weights in it."""
+    with torch.serialization.safe_globals(_SCALARS):
+        run = run_folder.open_run(path)
+        if not (path := run.file).is_file():
+            raise UserError(f"the weights {path} do not exist")
+        content = run.checkpoint
     if isinstance(content, dict) and "algorithm" in content:
         raise UserError(f"{path.parent} holds a search, not a network; pass that folder to --arch")
     weights = content.get("state_dict", content) if isinstance(content, dict) else None
     if not isinstance(weights, dict) or not all(isinstance(x, Tensor) for x in weights.values()):
         raise UserError(f"{path} holds no trained network")
-    storage.check_format(content, path)
     counters = "total_ops", "total_params"  # which thop adds
     kept = (key for key in weights if not str(key).endswith(counters))
     weights = {re.sub(_WRAPPERS, "", str(key)): weights[key] for key in kept}
@@ -150,7 +140,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             f"{path} holds a search's supernet, not a trained cell; "
             "pass that search's genotype or log to --arch"
         )
-    return content, weights
+    return run, weights
 
 
 def _infer(weights: dict[str, Tensor], cell: genotypes.Cell, path: Path) -> tuple[Blueprint, Spec]:
@@ -169,8 +159,8 @@ def _infer(weights: dict[str, Tensor], cell: genotypes.Cell, path: Path) -> tupl
     else:
         depth = min((int(found[1]) for found in cells if found[2] == "conv_a"), default=1)
     name = "imagenet" if imagenet else "cifar100" if classes == 100 else "cifar10"
-    names = named_sets.CIFAR10_CLASSES if (name, classes) == ("cifar10", 10) else range(classes)
-    mean, std = named_sets.NORMALISATION["darts", name]
+    names = _CIFAR10_CLASSES if (name, classes) == ("cifar10", 10) else range(classes)
+    mean, std = datasets.NORMALISATION["darts", name]
     if channels != 3:
         raise UserError(f"{path} is for {channels} channels, and does not give their normalisation")
     shape, zoom = ((3, 224, 224), ZOOM) if imagenet else ((3, 32, 32), 1.0)
@@ -201,8 +191,8 @@ def _fill(net: nn.Module, weights: dict[str, Tensor], path: Path) -> None:
 def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifier:
     """From a file or a training's folder, on the CPU. `sizes`, as flags, replace its own."""
     path = Path(weights).expanduser()
-    content, state = _read(path)
-    cell = None if arch is None else cell_files.load(arch)
+    run, state = _read(path)
+    content, cell = run.checkpoint, None if arch is None else read_arch(arch).cell
     if "network" in content and "spec" in content:
         blueprint, spec = Blueprint(**content["network"]), Spec(**content["spec"])
         if cell is not None and str(cell) != blueprint.genotype:
@@ -215,7 +205,7 @@ def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifi
     net = blueprint.build(len(spec.classes), spec.shape[0])
     _fill(net, state, path)
     recorded = content.get("data"), content.get("seen"), content.get("drawn", True)
-    return Classifier(net.eval(), spec, blueprint, *recorded)
+    return Classifier(net.eval(), spec, blueprint, run, *recorded)
 
 
 def resized(blueprint: Blueprint, flags: dict[str, Any]) -> Blueprint:
@@ -225,12 +215,24 @@ def resized(blueprint: Blueprint, flags: dict[str, Any]) -> Blueprint:
     return replace(blueprint, init_channels=width, depth=depth or blueprint.depth)
 
 
-def transfer(trained: Classifier, net: nn.Module, classes: list[str]) -> None:
-    """Start `net` from trained weights. Its auxiliary head is new; so is a classifier of others."""
-    # Others' files have no class names, so there the same number counts as the same classes.
-    theirs = trained.spec.classes
-    same = theirs == classes if trained.data else len(theirs) == len(classes)
-    state = trained.net.state_dict()
-    kept = {key: x for key, x in state.items() if same or not key.startswith("classifier.")}
-    net.load_state_dict(net.state_dict() | kept)
-    say(f"fine-tuning, with {'the trained' if same else 'a new'} classifier")
+def to_fine_tune(given: Settings, imagenet: bool) -> tuple[Classifier, Settings]:
+    """The network of a trainer's --weights, and the settings that it implies."""
+    path = given["weights"]
+    sizes = {name: given.get(name) for name in ("init_channels", "layers", "num_cells")}
+    trained = load(path, given.get("arch"), **sizes)
+    found, (channels, *sides) = trained.blueprint, trained.spec.shape
+    if found.imagenet != imagenet:
+        other = "train_imagenet" if found.imagenet else "train_final"
+        raise UserError(f"{path} has another stem: fine-tune it with {other}")
+    if given.get("in_channels") not in (None, channels):
+        raise UserError(f"{path} takes --in_channels {channels}")
+    if given.get("skeleton") not in (None, found.skeleton):
+        raise UserError(f"{path} has --skeleton {found.skeleton}")
+    implied: Settings = {"arch": found.genotype, "init_channels": found.init_channels}
+    implied[space_of(genotypes.parse(found.genotype)).depth_flag] = found.depth
+    implied |= {"in_channels": channels, "skeleton": found.skeleton, "head": found.head}
+    if trained.data:  # one of ours
+        dataset = DataFlags(given.get("dataset", DataFlags.dataset)).dataset
+        implied["groups"] = trained.data["groups"] if trained.data["dataset"] == dataset else None
+        implied |= {"image_size": min(sides), "splits_of": path}
+    return trained, implied

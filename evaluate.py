@@ -13,32 +13,28 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-import backends
-import cell_files
 import checkpoints
-import image_files
-import image_stream
 import model
-import named_sets
+import utils
 import visualize
 from backends import latency
 from checkpoints import Classifier
-from evaluation import held_out
-from flags import LAYERS, NUM_CELLS, WIDTH, DataFlags, Settings, flag
-from formats import summary, tree
-from loading import reading
-from loops import testing
-from runtime import UserError, machine, messages, say
-from spaces import space_of
+from loading import held_out, image_files, image_stream, named_sets, reading, summary, tree
+from runtime import testing
+from runtime.batches import as_float
+from runtime.flags import LAYERS, NUM_CELLS, WIDTH, DataFlags, Settings, flag
+from runtime.spaces import read_arch, space_of
+from runtime.training import Work, backend_for
+from train_final import TrainFlags
 from train_imagenet import ImageNetFlags
-from trainer import TrainFlags
+from utils import UserError, say
 
 
 @dataclass
@@ -53,7 +49,6 @@ class EvaluateFlags(DataFlags):
     onnx: str | None = flag(None, "export the network to this file", path=True)
     workers: int | None = flag(None, "processes that read the images (default: up to 8)", low=0)
     json: bool = flag(False, "print one JSON object")
-    _: KW_ONLY
     latency: bool = flag(False, "time one image on this device")
     picture: str | None = flag(None, "draw the confusion matrix to this file", path=True)
 
@@ -67,9 +62,9 @@ def _sizes(net: Any, shape: tuple[int, ...], flags: EvaluateFlags, device: torch
 
 def _untrained(flags: EvaluateFlags, imagenet: bool) -> tuple[Any, tuple[int, ...]]:
     """A cell's network by its recipe, and the shape of its images."""
-    cell = cell_files.load(flags.arch)
+    cell, training, _ = read_arch(flags.arch)
     kind = ImageNetFlags if imagenet else TrainFlags
-    chosen = {} if imagenet else cell_files.training_of(flags.arch)
+    chosen = {} if imagenet else training
     recipe = kind.resolve(chosen | {"arch": str(cell)}, space=space_of(cell).name)
     if imagenet:
         classes, side = named_sets.SIZES["imagenet"]
@@ -81,7 +76,8 @@ def _untrained(flags: EvaluateFlags, imagenet: bool) -> tuple[Any, tuple[int, ..
 
 
 def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.device) -> Any:
-    flags, found = held_out.choose(trained, given, device)
+    flags = held_out.data_flags(trained, given)
+    found = held_out.choose(trained, flags)
     test, spec = found.splits["test"], trained.spec
     number = {name: n for n, name in enumerate(spec.classes)}
     if not (unknown := [name for name in found.classes if name not in number]):
@@ -97,17 +93,14 @@ def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.
         raise UserError(f"{flags.dataset} has {counts}")
     classes = found.classes if unknown else spec.classes
     say(f"testing on {len(test):,} images of {flags.dataset}, on {device}")
-    for line in dict.fromkeys(found.notes):
-        say(f"  {line}")
-    summary.left_out(found.left_out, image_files.losses(test.paths()))
-    examples = map(spec.prepare, reading.examples(test, spec.share))
-    sample = list(map(image_files.as_float, examples))
+    summary.of(found)
+    sample = [as_float(image_files.read_prepared(test, n, spec)) for n in reading.spread_over(test)]
     if not summary.warn_of_new(sample, spec.scale, spec.mean, spec.std):
         summary.warn("test", sample, spec.mean, spec.std)
     # Starting processes pays only for large images.
     workers = 0 if workers is None and not trained.blueprint.imagenet else workers
     images = image_stream.Stream(test, spec, device, workers)
-    backend = backends.choose(trained.net, backends.Work(device, spec.shape, trains=False))
+    backend = backend_for(trained.net, Work(device, spec.shape, trains=False))
     outcomes = testing.outcomes(backend, images, flags.eval_batch_size)
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (outcomes.labels, outcomes.predicted), 1)
@@ -144,7 +137,7 @@ def _predictions(trained: Classifier, wanted: Any) -> dict[str, Any]:
 def evaluate(**settings: Any) -> dict[str, Any]:
     """What --json prints. The settings are the flags' names."""
     flags = EvaluateFlags.resolve(settings)
-    device = machine.choose_device(flags.gpu, flags.device)
+    device = utils.choose_device(flags.gpu, flags.device)
     if not flags.weights:
         if flags.predict or flags.onnx or flags.picture:
             raise UserError("--predict and --onnx need --weights, and so does --picture")
@@ -195,7 +188,7 @@ def _lines(result: dict[str, Any]) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with messages.one_line_errors():
+    with utils.one_line_errors():
         given = EvaluateFlags.parse(__doc__, argv)
         with contextlib.redirect_stdout(sys.stderr):  # stdout is for the result alone
             result = evaluate(**given)

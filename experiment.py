@@ -17,18 +17,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import flags
-from evaluation import series
-from evaluation.comparison import Comparison
-from evaluation.searches import PLANS, Searches
-from runtime import UserError, messages, storage
-
-Settings = flags.Settings
-Rows = series.Rows
+import utils
+from experiments.comparison import Comparison
+from experiments.searches import PLANS, Searches
+from runtime.flags import Parser, Settings
+from utils import UserError
 
 
-def _parser() -> flags.Parser:
-    parser = flags.Parser(__doc__, "%(prog)s NAME [flags]")
+def _parser() -> Parser:
+    parser = Parser(__doc__, "%(prog)s NAME [flags]")
     parser.add_argument("name", nargs="?", choices=PLANS, metavar="NAME", help=", ".join(PLANS))
     add = parser.add_argument_group("every experiment").add_argument
     add("--seeds", type=int, nargs="+", help="(default: as many as in the paper, from 18)")
@@ -67,7 +64,7 @@ def _folder(args: Any) -> Path:
 
 
 def _resume(folder: Path, more: list[str], device: Settings) -> None:
-    before = storage.read_json(folder / "experiment.json")
+    before = utils.read_json(folder / "experiment.json")
     args = _parser().parse_known_args(before["arguments"])[0]
     # Relative paths start where it began or, if that has been renamed, as far from its folder.
     directory = Path(before["directory"])
@@ -77,14 +74,14 @@ def _resume(folder: Path, more: list[str], device: Settings) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with messages.one_line_errors():
+    with utils.one_line_errors():
         # argparse would take a quoted lone flag, such as "--race", for one of its own.
         argv = list(sys.argv[1:] if argv is None else argv)
         argv = [
             f" {x}" if n and argv[n - 1] in ("--train", "--settings") and x[:1] == "-" else x
             for n, x in enumerate(argv)
         ]
-        parser = flags.Parser(None)
+        parser = Parser(None)
         parser.add_argument("--resume", type=lambda name: Path(name).expanduser().resolve())
         parser.add_argument("--gpu", type=int)
         parser.add_argument("--device")

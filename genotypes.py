@@ -168,19 +168,33 @@ def connections(cell: Cell) -> list[tuple[str, int, int, str]]:
     ]
 
 
+def live_connections(cell: Cell) -> list[tuple[str, int, int, str]]:
+    """Those on a path from a cell's input to its output."""
+    inputs = 1 if isinstance(cell, Genotype201) else 2
+    fed = {(kind, state) for kind in ("normal", "reduce") for state in range(inputs)}
+    read = {(kind, state) for kind, states in outputs(cell).items() for state in states}
+    edges = [edge for edge in connections(cell) if edge[3] != "none"]  # in their targets' order
+    for kind, source, target, _ in edges:
+        if (kind, source) in fed:
+            fed.add((kind, target))
+    for kind, source, target, _ in reversed(edges):
+        if (kind, target) in read:
+            read.add((kind, source))
+    return [edge for edge in edges if (edge[0], edge[1]) in fed and (edge[0], edge[2]) in read]
+
+
+def outputs(cell: Cell) -> dict[str, Sequence[int]]:
+    """For each cell type, the states that make its output."""
+    if isinstance(cell, Genotype201):
+        return {"normal": [3]}
+    return {"normal": cell.normal_concat, "reduce": cell.reduce_concat}
+
+
 def is_dead(cell: Cell) -> bool:
     """Whether no path leads from a cell's input to its output. Its network can only guess."""
-
-    def reaches(kind: str, inputs: set[int], outputs: Sequence[int]) -> bool:
-        for its_kind, source, target, op in connections(cell):  # in the order of their targets
-            if its_kind == kind and source in inputs and op != "none":
-                inputs.add(target)
-        return not inputs.isdisjoint(outputs)
-
-    if isinstance(cell, Genotype201):
-        return not reaches("normal", {0}, [3])
-    normal = reaches("normal", {0, 1}, cell.normal_concat)
-    return not (normal and reaches("reduce", {0, 1}, cell.reduce_concat))
+    alive = {kind for kind, *_ in live_connections(cell)}
+    # A DARTS cell's inputs, states 0 and 1, may themselves be part of its output.
+    return any(kind not in alive and min(states) > 1 for kind, states in outputs(cell).items())
 
 
 def parse(text: str, any_operation: bool = False) -> Cell:

@@ -10,6 +10,7 @@ dict keys.
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from genotypes import EDGES_201, PRIMITIVES, PRIMITIVES_201, darts_edges
@@ -17,6 +18,7 @@ from operations import OPS, ResidualBlock, Zero, concat, preprocess, stem
 
 _Names = Sequence[str]
 _Edges = list[tuple[int, int]]
+_CALIBRATION_BATCH = 16
 
 
 class _MixedOp(nn.Module):
@@ -142,3 +144,21 @@ class Network201(nn.Module):
         for cell in self.cells:
             x = cell(x, weights) if isinstance(cell, MixedNodes) else cell(x)
         return self.classifier(self.lastact(x).mean((2, 3)))
+
+
+@torch.no_grad()
+def calibrate(net: nn.Module, images: Tensor, alpha: Tensor) -> None:
+    """Replace every BN's running statistics by this candidate's on these images."""
+    momenta = {bn: bn.momentum for bn in net.train().modules() if isinstance(bn, nn.BatchNorm2d)}
+    if old := [x for bn in momenta for x in (bn.running_mean, bn.running_var) if x is not None]:
+        torch._foreach_zero_(old)  # an overflow in them would survive even a momentum of 1
+    try:
+        # In parts, since this pass would otherwise set the peak of scoring's memory.
+        for done, part in enumerate(images.tensor_split(-(-len(images) // _CALIBRATION_BATCH))):
+            for bn in momenta:
+                bn.momentum = 1 / (done + 1)  # the mean over the parts
+            net(part, alpha)
+    finally:
+        for bn, momentum in momenta.items():
+            bn.momentum = momentum
+    net.eval()

@@ -15,13 +15,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import cell_files
 import genotypes
-from flags import Parser
-from formats import tables
+import utils
 from genotypes import Cell
-from runtime import UserError, messages, say, storage
-from spaces import space_of
+from loading import pickles, tables
+from runtime.flags import Parser
+from runtime.spaces import parse_cell, read_arch, space_of
+from utils import UserError, say
 
 # Our column: NATS-Bench's (entry, split).
 _NATS_COLUMNS = {
@@ -32,22 +32,16 @@ _NATS_COLUMNS = {
     "imagenet16_valid": ("ImageNet16-120", "x-valid"),
     "imagenet16_test": ("ImageNet16-120", "x-test"),
 }
-_NATS_GLOBALS = {k: x for k, x in storage.NUMPY_GLOBALS.items() if k.endswith(("dtype", "scalar"))}
+_NATS_GLOBALS = {k: x for k, x in pickles.NUMPY_GLOBALS.items() if k.endswith(("dtype", "scalar"))}
 _NATS_GLOBALS["collections.OrderedDict"] = collections.OrderedDict
 _WANTED = "use the unpacked folder NATS-tss-v1_0-3ffb9-simple, or a CSV"
-_OTHER_DOWNLOADS = {  # by the end of their names
-    ".pth": "NAS-Bench-201's first release, a pickle of many gigabytes",
-    ".pbz2": "one compressed pickle of NATS-Bench",
-    ".pickle": "one pickle of NATS-Bench",
-    ".tar": "an archive that is still packed",
-}
 
 
 def _unpickle(path: Path) -> Any:
     if not path.is_file():
         raise UserError(f"{path} is missing: unpack all of NATS-tss-v1_0-3ffb9-simple.tar")
     with bz2.open(path) as file:
-        return storage.unpickle(file, path, _NATS_GLOBALS)
+        return pickles.unpickle(file, path, _NATS_GLOBALS)
 
 
 def _read_nats_entry(path: Path) -> dict[str, float]:
@@ -98,7 +92,7 @@ def _read_csv(path: Path) -> dict[str, dict[str, float]]:
         if len(line) < len(names) or any(line[len(header) :]):
             raise UserError(f"{where} has {len(line)} fields for {len(header)} columns")
         fields = dict(zip(header, line, strict=False))
-        cell = str(cell_files.parse(fields.pop("arch", ""), where))
+        cell = str(parse_cell(fields.pop("arch", ""), where))
         fields = {name: x for name, x in fields.items() if x and name in numeric}
         row = {name: _percentage(x, f"{where}: {name}") for name, x in fields.items()}
         if rows.setdefault(cell, row) != row:
@@ -112,19 +106,14 @@ class Table:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self._rows: dict[str, Any]  # a cell's accuracies or, in the download, the file of them
-        sizes = f"{self.path} is NATS-Bench's size space, which has widths and no cells: {_WANTED}"
-        if self.path.name.startswith("NATS-sss"):
-            raise UserError(sizes)
         if self.path.is_dir():
             meta = _unpickle(self.path / "meta.pickle.pbz2")
-            if not isinstance(meta, dict) or not meta.get("meta_archs"):
-                raise UserError(f"{self.path} is not NATS-Bench's topology space")
-            if ":" in str(meta["meta_archs"][0]):
-                raise UserError(sizes)
-            archs = enumerate(meta["meta_archs"])
-            self._rows = {arch: self.path / f"{n:06}.pickle.pbz2" for n, arch in archs}
-        elif what := _OTHER_DOWNLOADS.get(self.path.suffix.lower()):
-            raise UserError(f"{self.path} is {what}: {_WANTED}")
+            archs = meta.get("meta_archs") if isinstance(meta, dict) else None
+            if not archs or not str(archs[0]).startswith("|"):
+                raise UserError(f"{self.path} is not NATS-Bench's topology space: {_WANTED}")
+            self._rows = {arch: self.path / f"{n:06}.pickle.pbz2" for n, arch in enumerate(archs)}
+        elif self.path.suffix.lower() in (".pth", ".pbz2", ".pickle", ".tar"):
+            raise UserError(f"{self.path} is not a table that can be read: {_WANTED}")
         else:
             self._rows = _read_csv(self.path)
 
@@ -132,7 +121,7 @@ class Table:
         return [genotypes.parse(text) for text in self._rows]
 
     def check(self, space: str, column: str | None = None) -> None:
-        first = cell_files.parse(next(iter(self._rows)), self.path)
+        first = parse_cell(next(iter(self._rows)), self.path)
         if (found := space_of(first).name) != space:
             raise UserError(f"{self.path} holds cells of the {found} space, not of {space}")
         if column:
@@ -158,19 +147,19 @@ class Table:
                 others = [row[column] for row in self._rows.values() if column in row]
                 lines[-1] += f", rank {1 + sum(x > value for x in others):,} of {len(others):,}"
         if self.path.is_dir():  # a rank needs every entry, and each takes a tenth of a second
-            again = messages.command("nasbench", self.path, "--csv", "nas_bench_201.csv")
+            again = utils.command("nasbench", self.path, "--csv", "nas_bench_201.csv")
             lines.append(f"for ranks, convert it once: {again}")
         return "\n".join(lines)
 
     def write_csv(self, path: Path) -> None:
         if path.exists():
             raise UserError(f"{path} exists already")
-        cells = messages.Progress("reading the table")(self._rows, len(self._rows))
+        cells = utils.Progress("reading the table")(self._rows, len(self._rows))
         tables.write(path, [{"arch": cell, **self.accuracies(cell)} for cell in cells])
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with messages.one_line_errors():
+    with utils.one_line_errors():
         parser = Parser(__doc__)
         parser.add_argument("table")
         wanted = parser.add_mutually_exclusive_group(required=True)
@@ -180,7 +169,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.csv:
             Table(args.table).write_csv(args.csv.expanduser())
         else:
-            say(Table(args.table).report(cell_files.load(args.cell)))
+            say(Table(args.table).report(read_arch(args.cell).cell))
 
 
 if __name__ == "__main__":

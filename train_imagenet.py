@@ -7,21 +7,20 @@ A data set's folder holds train/ and val/, each with a folder per class.
 """
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import image_stream
-import trainer
-from flags import LAYERS, WIDTH, flag
-from image_data import Data
-from runtime import messages
+import train_final
+import utils
+from runtime.datasets import Data, Use
+from runtime.flags import LAYERS, WIDTH, flag
 
 
 @dataclass
-class ImageNetFlags(trainer.TrainFlags):
+class ImageNetFlags(train_final.TrainFlags):
     SCRIPT = "train_imagenet"
     IMAGENET = True
     OVERRIDES = []  # noqa: RUF012
@@ -40,27 +39,34 @@ class ImageNetFlags(trainer.TrainFlags):
     lr_scheduler: str = flag("linear", "how the rate falls to 0", choices=("cosine", "linear"))
     warmup_epochs: int | None = flag(None, "(default: 5 for a batch above 256, else 0)", low=0)
     workers: int | None = flag(None, "loaders a process (default: up to 8)", low=0, free=True)
-    _: KW_ONLY
     draft: bool = flag(True, "decode JPEGs no larger than needed, and jitter colours quickly")
 
     def __post_init__(self) -> None:
         if self.dataset == "imagenet":
-            self.dataset = image_stream.imagenet_folder(Path(self.data))
+            self.dataset = imagenet_folder(Path(self.data))
         if self.warmup_epochs is None:
             self.warmup_epochs = 5 if self.batch_size > 256 else 0
         super().__post_init__()
 
-    def load_data(self, device: torch.device) -> Data:
-        return image_stream.load(self, device, self.workers, self.in_channels)
+    def load_data(self, device: torch.device, use: Use) -> Data:
+        utils.need("loading/", "train_imagenet.py")
+        from loading import image_stream
+
+        return image_stream.load(self, device, use)
+
+
+def imagenet_folder(data: Path) -> str:
+    """DARTS's --data is the folder that holds imagenet/. P-DARTS's is that folder itself."""
+    return str(data if (data / "train").is_dir() else data / "imagenet")
 
 
 def train(**settings: Any) -> dict[str, Any]:
     """Train a network; returns result.json's content, and the run's `folder`."""
-    return trainer.run(ImageNetFlags, settings, ImageNetFlags.load_data)
+    return train_final.run(ImageNetFlags, settings)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with messages.one_line_errors():
+    with utils.one_line_errors():
         train(**ImageNetFlags.parse(__doc__, argv))
 
 

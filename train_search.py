@@ -6,56 +6,329 @@ python train_search.py --preset fast --space nb201                    no trainin
 python train_search.py --preset demo                                  small, with no download
 """
 
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 import evolution
 import genotypes
-import nasbench
 import novelty
-import parallel
-from runtime import machine, members, messages, run_folder, say
-from search_flags import SearchFlags
-from selection import report
-from selection.search import Search
+import utils
+from operations import OPS
+from runtime import datasets, run_folder, spaces, testing
+from runtime.flags import LAYERS, NUM_CELLS, WIDTH, RunFlags, Settings, flag, words
+from runtime.searches import OBJECTIVES, Fitness, Member, Search, Training
+from runtime.spaces import SPACES
+from runtime.training import Learner, Work, backend_for, cosine
+from utils import Progress, UserError, say
 
-Member = dict[str, Any]  # as a result holds one: genotype, fitness, and perhaps novelty or sizes
+_FINAL_SIZE = ("final_channels", "final_layers", "final_num_cells")
+_CALIBRATION_IMAGES = 64
 
 
-def _evolve(run: Search) -> None:
-    """EvNAS's Algorithm 1, and NEvoNAS's section 2.3. Other numbers are EvNAS's sections."""
-    algorithm = run.algorithm
-    for generation in range(len(run.history), run.flags.generations):
-        # 3.1 and 3.4. The first population is random. A later one is the elite, and the children
-        # of tournament winners by crossover and mutation. NEvoNAS breeds by NSGA-II.
-        offspring = run.admit(algorithm.ask())
+def evnas(run: Search, ga: evolution.RandomSearch, fitness: Fitness) -> None:
+    """EvNAS, Algorithm 1. The numbers are that paper's sections."""
+    for generation in run.generations_left():
+        # 3.1 and 3.4: random at first; then the elite, and the children of tournament winners.
+        population = run.admit(ga.ask())
+        training = fitness.train(population, generation)  # 3.2 and 3.3
+        members = evaluate(run, fitness, population)  # 3.3
+        ga.tell(population, run.scores(members))
+        run.save(members, training)
 
-        # 3.2 and 3.3. One epoch of the supernet, with the decoded individuals taking turns.
-        run.train(offspring, generation)
 
-        # 3.3. Each one's fitness, with the shared weights. In NEvoNAS the parents compete too.
-        parents = algorithm.survivors()
+def nevonas(run: Search, nsga2: evolution.RandomSearch, fitness: Fitness) -> None:
+    """NEvoNAS, section 2.3: the same training, and the best fronts of parents and offspring."""
+    for generation in run.generations_left():
+        parents, offspring = nsga2.survivors(), run.admit(nsga2.ask())
+        training = fitness.train(offspring, generation)
         genes = np.concatenate([parents, offspring])
         if run.flags.stale_survivors and len(parents):  # as in the authors' program
-            candidates = run.population() + _evaluate(run, offspring)
+            members = run.population() + evaluate(run, fitness, offspring)
         else:
-            candidates = _evaluate(run, genes, len(parents))
-
-        # 3.4. The next parents: in EvNAS all, and in NEvoNAS those of the best fronts.
-        chosen = algorithm.tell(genes, run.objectives.of(candidates))
-        run.record(candidates, chosen)
+            members = evaluate(run, fitness, genes, len(parents))
+        chosen = nsga2.tell(genes, run.scores(members))
+        run.save([members[n] for n in chosen], training)
 
 
-def _evaluate(run: Search, genes: np.ndarray, parents: int = 0) -> list[members.Member]:
+def evaluate(run: Search, fitness: Fitness, genes: np.ndarray, parents: int = 0) -> list[Member]:
     cells = [run.space.derive(one) for one in genes]
-    figures = {"fitness": run.fitness.score(genes)}
-    if "novelty" in run.objectives.names:  # NEvoNAS's section 2.2
+    figures = {"fitness": fitness.score(genes)}
+    if "novelty" in run.objectives:  # NEvoNAS, section 2.2
         architectures = [genotypes.connections(cell) for cell in cells]
         figures["novelty"] = novelty.novelty(architectures, run.archive, run.flags.knn, parents)
         run.archive.extend(architectures)
-    return run.objectives.members(genes, cells, figures)
+    return run.members(genes, cells, figures)
+
+
+class Supernet(Fitness):
+    """The papers' fitness: one set of weights, which every individual borrows."""
+
+    def loss(self, alpha: Tensor, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.backend(images, alpha), labels)  # which runs self.net
+
+    def train(self, genes: np.ndarray, generation: int) -> Training:
+        """The round robin: batch i trains the weights as individual i mod N uses them."""
+        flags, images, start = self.flags, self.train_images, time.perf_counter()
+        alphas = torch.from_numpy(self.decoded(genes, "train")).to(self.device)
+        rate = cosine(flags.learning_rate, flags.learning_rate_min, generation, flags.generations)
+        total = alphas.new_zeros(())
+        for i, batch in enumerate(self.learner.batches(images, generation, self.training)):
+            individual = alphas[i % len(alphas)]
+            total += self.learner.fast_step(self.backend.scalar(rate), individual, *batch)
+        utils.copy_from_main(self.net.state_dict().values())  # GPUs of two kinds would drift
+        return Training(self.learner.finite(total / len(images)), time.perf_counter() - start)
+
+    def score(self, genes: np.ndarray) -> np.ndarray:
+        """Each individual's validation accuracy, in percent. Equal ones are scored once."""
+        distinct, copy_of = np.unique(self.decoded(genes, "fitness"), axis=0, return_inverse=True)
+        alphas, images = torch.from_numpy(distinct).to(self.device), len(self.valid_images)
+
+        def count(who: np.ndarray, start: int, stop: int) -> np.ndarray:
+            measure = partial(self.count_correct, start=start, stop=stop)
+            return utils.measure_each(measure, [alphas[n] for n in who], self.device, self.scoring)
+
+        with self._keeping_statistics():
+            if self.flags.race:  # which is not in the papers
+                from search_extras import racing
+
+                return racing.race(count, len(alphas), images)[copy_of.ravel()]
+            return 100 * count(np.arange(len(alphas)), 0, images)[copy_of.ravel()] / images
+
+    def decoded(self, genes: np.ndarray, stage: str) -> np.ndarray:
+        """Equation 2 gives each individual's alpha, except in the paper's ablations."""
+        if self.flags.decode in ("both", stage):
+            genes = np.stack([self.space.decode(one, self.flags.decode_k) for one in genes])
+        return genes.astype(np.float32)
+
+    @torch.no_grad()
+    def count_correct(self, alpha: Tensor, start: int, stop: int) -> Tensor:
+        """One candidate's hits among a range of the validation images. It overwrites BN's state."""
+        backend, chosen = self.backend, (self.valid_images, torch.arange(start, stop))
+        with backend.work.autocast():
+            rows = testing.judge(backend.scorer(alpha, self.calibration), *chosen, self.size)
+        # Half precision can overflow, as it does for some nearly one-hot alphas. This is the one
+        # wait for the device in a candidate's scoring.
+        if backend.work.dtype != torch.float32 and not rows.isfinite().all():
+            scorer = backend.exact().scorer(alpha, self.calibration)
+            rows = testing.judge(scorer, *chosen, self.size)
+        return (rows[:, 0] == rows[:, 1]).sum()  # the label, and the prediction
+
+    def __init__(self, flags: "SearchFlags", data: datasets.Data, device: torch.device) -> None:
+        super().__init__(flags, device)
+        self.train_images, self.valid_images = data.splits["train"], data.splits["val"]
+        space, shape = self.space, data.spec.shape
+        torch.manual_seed(utils.mix_seed(flags.seed))
+        self.net = space.supernet(
+            flags.init_channels, len(data.spec.classes), flags.depth, shape[0]
+        )
+        work = Work(device, shape, utils.choose_dtype(flags.precision, device), bn=flags.bn)
+        work = replace(work, gene_shape=space.gene_shape, batch_bn_in_stem=space.batch_bn_in_stem)
+        self.backend: Any = backend_for(self.net, work, flags.backend)
+        self.learner = Learner(self.backend, self.loss, flags, self._try_scoring)
+        steps = self.learner.steps(len(self.train_images))
+        if len(steps) < flags.pop_size:
+            say(
+                f"warning: a generation has {len(steps)} batches for {flags.pop_size} individuals, "
+                "so some are never trained; lower --batch_size or --pop_size"
+            )
+        fixed = torch.cat(steps)[:_CALIBRATION_IMAGES]
+        self.calibration, _ = next(self.train_images.batches([fixed]))
+        # With batch statistics the batch's size is part of the score, so it is the authors'.
+        asked = flags.eval_batch_size or (1024 if flags.bn == "batch" else None)
+        self.size = testing.eval_batch_size(asked, device, shape)
+        self.training = Progress("training the supernet", flags.generations)
+        self.scoring.told = flags.race  # a race's first round does not foretell the others
+        self.state_dict = self.learner.state_dict
+        self.load_state_dict = self.learner.load_state_dict
+
+    @contextmanager
+    def _keeping_statistics(self) -> Iterator[None]:
+        statistics = [buffer.clone() for buffer in self.net.buffers()]
+        yield
+        for buffer, saved in zip(self.net.buffers(), statistics, strict=True):
+            buffer.copy_(saved)
+
+    def _try_scoring(self) -> None:
+        alpha = torch.zeros(self.space.gene_shape, device=self.device)
+        with self._keeping_statistics():
+            self.count_correct(alpha, 0, min(self.size, len(self.valid_images)))
+
+
+@dataclass
+class SearchFlags(RunFlags):
+    """The defaults are the papers' own. Presets depart from them."""
+
+    algo: str = flag("evnas", "the search algorithm", choices=("evnas", "nevonas", "random"))
+    space: str = flag("darts", "the search space", choices=tuple(SPACES))
+    preset: str = flag("paper", "a set of defaults", choices=("paper", "fast", "own", "demo"))
+    fitness: Any = flag("supernet", "how to score a cell", choices=("supernet", "proxy"))
+    objectives: Any = flag(
+        "accuracy", f"any of {', '.join(OBJECTIVES)}; accuracy stands for the fitness", many=True
+    )
+    generations: int = flag(50, "each is one epoch of the supernet", low=1, alias="epochs")
+    pop_size: int = flag(50, "individuals a generation", low=2, high=10_000)
+    tsize: int | None = flag(None, "EvNAS's tournament size (default: pop_size / 5, or 2)", low=1)
+    mutate_rate: float = flag(0.1, "a row in EvNAS, a gene in NEvoNAS", low=0, high=1)
+    no_crossover: bool = flag(False, "a child is one parent, mutated")
+    knn: int = flag(5, "the neighbours that novelty is measured against", low=1)
+    stale_survivors: bool = flag(False, "NEvoNAS's survivors keep their old scores")
+    decode: str = flag("both", "where to decode", choices=("both", "train", "fitness", "none"))
+    decode_k: float = flag(1.0, "a chosen operation's value when decoded", above=0)
+    bn: str = flag("frozen", "batch norm when scoring", choices=("frozen", "batch", "running"))
+    race: bool = flag(False, "spend the validation images on those still in contention")
+    max_params: float | None = flag(None, "a limit on the parameters, in millions", above=0)
+    max_madds: float | None = flag(None, "a limit on the MACs, in millions", above=0)
+    init_channels: int = flag(16, "the first cell's width, while searching", **WIDTH)
+    layers: int = flag(8, "cells, in darts; two of them reduce", **LAYERS)
+    num_cells: int = flag(5, "cells a stage, in nb201", **NUM_CELLS)
+    train_portion: float = flag(0.5, "of the training images; the rest validate", above=0)
+    learning_rate_min: float = flag(0.001, "where the cosine schedule ends", low=0)
+    table: str | None = flag(None, "look the result up: see nasbench.py", free=True, path=True)
+    primitives: Any = flag(None, "the operations to choose from (default: the space's)", many=True)
+    nodes: int = flag(4, "the nodes of a cell, in darts", low=2, high=6)
+    start_from: Any = flag(None, "cells for the first population, as --arch takes them", many=True)
+    final_channels: int | None = flag(None, "the width of the network to be trained", **WIDTH)
+    final_layers: int | None = flag(None, "its cells, in darts", **LAYERS)
+    final_num_cells: int | None = flag(None, "its cells in each stage, in nb201", **NUM_CELLS)
+    final_network: str = flag(
+        "papers",
+        "any lets the finalists differ in skeleton and size too; --preset own implies it, unless "
+        "--table or another --final flag is given",
+        choices=("papers", "any"),
+    )
+    finalists: int = flag(0, "train this many cells, and let the validation images choose", low=0)
+    finalist_steps: int | None = flag(
+        None, "the steps of a finalist's longest training (default: to suit the data)", low=1
+    )
+    finalist_madds: float | None = flag(
+        None, "shrink finalists to this many million MACs (default: 5 on a CPU, else 600)", above=0
+    )
+
+    OVERRIDES = [  # noqa: RUF012
+        ({"preset": "own"}, {"algo": "nevonas"}),
+        ({"algo": "evnas"}, {"cutout": True}),
+        ({"algo": "random"}, {"cutout": True}),
+        (
+            {"algo": "nevonas"},
+            {"pop_size": 20, "mutate_rate": 0.2, "objectives": "accuracy novelty"},
+        ),
+        ({"space": "nb201"}, {"nesterov": True}),
+        ({"algo": "nevonas", "space": "nb201"}, {"batch_size": 256}),
+        ({"dataset": "cifar100"}, {"train_portion": 0.8}),
+        ({"dataset": "imagenet16-120"}, {"train_portion": 0.8}),
+        ({"preset": "fast"}, {"fitness": "proxy", "num_cells": 1, "generations": 30}),
+        ({"preset": "fast", "algo": "nevonas"}, {"pop_size": 50}),
+        (
+            {"preset": "own"},
+            {"fitness": "proxy", "num_cells": 1, "generations": 30, "pop_size": 50}
+            | {"finalists": 24, "batch_size": 64, "train_portion": 0.8},
+        ),
+        ({"preset": "own", "final_network": "any"}, {"finalists": 12}),
+        (
+            {"preset": "demo"},
+            {"dataset": "shapes", "max_images": 1000, "generations": 4, "pop_size": 6}
+            | {"init_channels": 8, "layers": 3, "num_cells": 1, "batch_size": 32, "cutout": False}
+            | {"train_portion": 0.8, "learning_rate": 0.1, "learning_rate_min": 0.01},
+        ),
+    ]
+
+    @classmethod
+    def resolve(cls, given: Settings, **facts: Any) -> Self:
+        asked = given.get("objectives")
+        objectives = words(asked) if isinstance(asked, Iterable) else []
+        if len(objectives) > 1 and any(map(callable, objectives)):
+            given = {"algo": "nevonas"} | given
+        if given.get("preset") == "own" and not any(map(given.get, (*_FINAL_SIZE, "table"))):
+            given = {"final_network": "any"} | given
+        return super().resolve(given, **facts)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.objectives = words(self.objectives or [])
+        usual = SPACES[self.space].primitives
+        self.primitives = words(usual if self.primitives is None else self.primitives)
+        self.tsize = self.tsize or max(2, self.pop_size // 5)
+        if self.tsize > self.pop_size:
+            raise UserError(f"--tsize {self.tsize} is larger than --pop_size {self.pop_size}")
+        if self.train_portion >= 1:
+            raise UserError("--train_portion must be below 1, to leave images to validate")
+        if self.final_network == "any" and any(getattr(self, name) for name in _FINAL_SIZE):
+            raise UserError("--final_network any chooses the size: give no other --final flag")
+        if self.algo == "evnas" and len(self.objectives) > 1:
+            raise UserError("EvNAS has one objective; use --algo nevonas for a front of several")
+        if not set(self.primitives) - {"none"}:
+            raise UserError("--primitives needs an operation other than none")
+        if extra := self.extra():
+            utils.need("search_extras/", f"--{extra}")
+            from search_extras import settings
+
+            settings.check(self)
+            self.start_from = self.start_from and settings.start_from(self)
+        if (missing := set(self.primitives) - OPS.keys()) and self.needs_images:
+            known = ", ".join(OPS)
+            raise UserError(f"the operation {min(missing)!r} is not in operations.OPS: {known}")
+
+    def extra(self) -> str | None:
+        """The first setting that goes beyond the papers' search."""
+        if self.fitness != "supernet":
+            return "fitness"
+        if not self.objectives or not set(self.objectives) <= {"accuracy", "novelty"}:
+            return "objectives"
+        names = "race", "max_params", "max_madds", "start_from", "finalists", "table"
+        return next((name for name in names if getattr(self, name)), None)
+
+    @property
+    def needs_images(self) -> bool:
+        return self.finalists > 0 or not callable(self.chosen_fitness)
+
+    @property
+    def chosen_fitness(self) -> Any:
+        """Where accuracy is not among the objectives, their first function is the fitness."""
+        if "accuracy" in self.objectives or callable(self.fitness):
+            return self.fitness
+        return next(filter(callable, self.objectives), self.fitness)
+
+    @property
+    def chooses_network(self) -> bool:
+        return self.final_network == "any" and self.finalists > 0
+
+    @property
+    def depth(self) -> int:
+        return getattr(self, SPACES[self.space].depth_flag)
+
+    @property
+    def search_space(self) -> spaces.Space:
+        space = SPACES[self.space]
+        if self.space == "darts":
+            space = spaces.darts_space(self.primitives, self.nodes)
+        elif self.primitives != space.primitives:
+            space = spaces.nb201_space(self.primitives)
+        width = self.final_channels or space.final_size[0]
+        depth = getattr(self, f"final_{space.depth_flag}") or space.final_size[1]
+        return replace(space, final_size=(width, depth))
+
+    def for_training(self) -> Settings:
+        """The settings of train_final.py that follow from these, where they are not defaults."""
+        names = "dataset", "data", "gpu", "groups", "no_flip", "no_crop"
+        defaults, depth = RunFlags(), SPACES[self.space].depth_flag
+        settings = {n: getattr(self, n) for n in names if getattr(self, n) != getattr(defaults, n)}
+        if self.preset == "demo":  # a training that ends in about a minute on a CPU
+            settings |= {"init_channels": 8, depth: self.depth, "epochs": 4, "batch_size": 32}
+        final = {"init_channels": self.final_channels, depth: getattr(self, f"final_{depth}")}
+        return settings | {name: size for name, size in final.items() if size}
+
+    def load_data(self, device: torch.device, stored: Any = None) -> datasets.Data:
+        use = datasets.Use(self.space, stored, self.train_portion, full_size=self.chooses_network)
+        return datasets.load(self, device, use)
 
 
 def make_algorithm(flags: SearchFlags) -> evolution.RandomSearch:
@@ -68,6 +341,14 @@ def make_algorithm(flags: SearchFlags) -> evolution.RandomSearch:
     return evolution.RandomSearch(*common)
 
 
+def make_fitness(flags: SearchFlags, data: Any, device: torch.device) -> Fitness:
+    if flags.chosen_fitness == "supernet":
+        return Supernet(flags, data, device)
+    from search_extras import fitnesses
+
+    return fitnesses.make(flags, data, device)
+
+
 def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
     """Run a search; returns result.json's content, and the run's `folder`.
 
@@ -75,29 +356,29 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
     `fitness` and any of the `objectives` a function of a cell, which is maximised.
     """
     given = settings if dataset is None else settings | {"dataset": dataset}
-    resume = given["resume"] if run_folder.continues(given) else None
-    flags = SearchFlags.resumed("train_search", given) if resume else SearchFlags.resolve(given)
-    for line in flags.without_effect(given):
-        say(f"note: {line}")
-    label = f"{flags.algo}-{flags.space}"
-    folder = run_folder.RunFolder("train_search", flags.save, resume and flags.resume, label)
-    device = machine.choose_device(flags.gpu, flags.device)
-    if flags.finalists and not flags.finalist_madds:
-        flags.finalist_madds = 5 if device.type == "cpu" else 600
-    if table := nasbench.Table(flags.table) if flags.table else None:
-        table.check(flags.space)  # now, though only the closing lines read it
+    flags = run_folder.resumed_flags(SearchFlags, "train_search", given)
+    flags = flags or SearchFlags.resolve(given | {"resume": None})
+    folder = run_folder.RunFolder("train_search", flags, f"{flags.algo}-{flags.space}")
+    device = utils.choose_device(flags.gpu, flags.device)
+    with utils.running(device):
+        data = flags.load_data(device, folder.stored_splits()) if flags.needs_images else None
+        algorithm, fitness = make_algorithm(flags), make_fitness(flags, data, device)
+        if flags.extra():
+            from search_extras.search import ExtendedSearch
 
-    with parallel.process_group(device), machine.own_generators(device):
-        run = Search(flags, make_algorithm(flags), folder, device)
+            run: Search = ExtendedSearch(flags, algorithm, fitness, data, folder)
+        else:
+            run = Search(flags, algorithm, fitness, data, folder)
         with run.opened():
-            _evolve(run)
+            evolve = evnas if flags.algo in ("evnas", "random") else nevonas
+            evolve(run, algorithm, fitness)
             result = run.conclude()  # the elite, or NEvoNAS's front
-    report.closing(flags, result, folder.path, table)
+    run.report(result)
     return result | {"folder": str(folder.path)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with messages.one_line_errors():
+    with utils.one_line_errors():
         search(**SearchFlags.parse(__doc__, argv))
 
 

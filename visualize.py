@@ -16,13 +16,14 @@ from typing import Any
 
 import numpy as np
 
-import cell_files
 import genotypes
-import networks
 import novelty
-from flags import Parser
-from runtime import UserError, messages, storage
-from runtime.members import Member
+import utils
+from runtime.flags import Parser
+from runtime.run_folder import read_history
+from runtime.searches import Member
+from runtime.spaces import read_arch
+from utils import UserError
 
 _Records = list[dict[str, Any]]  # members or lines of history, as a run's files hold them
 _MEASURES = {"params": ("parameters (M)", 1e6), "madds": ("MACs (M)", 1e6)}  # label and unit
@@ -211,17 +212,20 @@ def draw_comparison(runs: dict[str, list[list[float]]], y_label: str, path: str 
 
 def draw_run(folder: Path) -> None:
     """All the pictures of a search or a training, finished or not."""
-    history = storage.read_history(folder)
-    result = storage.read_json(path) if (path := folder / "result.json").exists() else {}
+    history = read_history(folder)
+    result = utils.read_json(path) if (path := folder / "result.json").exists() else {}
     if "population" in history[0]:
         draw_search(history, folder / "search.png")
     else:
         draw_training(history, folder / "training.png")
     if result:
         cell, config = Member.read(result).cell, folder / "config.json"
-        settings = result.get("training") or (storage.read_json(config) if config.exists() else {})
-        pooled = settings.get("skeleton", "papers") != "papers"
-        around = networks.describe(cell, settings).partition(";")[0] if pooled else ""
+        settings = result.get("training") or (utils.read_json(config) if config.exists() else {})
+        around = ""
+        if settings.get("skeleton", "papers") != "papers":
+            import networks
+
+            around = networks.describe(cell, settings).partition(";")[0]
         draw_cell(cell, folder / "cell.png", around)
     if "front" in result and result["front"][0].keys() - {"genotype", "fitness"}:
         draw_front(history[-1]["population"], result["front"], folder / "front.png")
@@ -229,7 +233,7 @@ def draw_run(folder: Path) -> None:
 
 def _draw_runs(folders: list[str], path: str) -> None:
     """The searches' best fitness by generation, or the trainings' test accuracy by epoch."""
-    histories = {folder: storage.read_history(_run_folder(folder)) for folder in folders}
+    histories = {folder: read_history(_run_folder(folder)) for folder in folders}
     searches = ["population" in history[0] for history in histories.values()]
     if any(searches) != all(searches):
         raise UserError("one picture compares searches, or trainings, but not both")
@@ -251,7 +255,7 @@ def _run_folder(name: str) -> Path:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    with messages.one_line_errors():
+    with utils.one_line_errors():
         parser = Parser(__doc__)
         parser.add_argument("source", help="a cell, as --arch takes it, or a run's folder")
         parser.add_argument("more", nargs="*", help="any further runs, and a .png, .svg or .pdf")
@@ -259,7 +263,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not args.more:
             draw_run(_run_folder(args.source))
         elif len(args.more) == 1:
-            draw_cell(cell_files.load(args.source), args.more[0])
+            draw_cell(read_arch(args.source).cell, args.more[0])
         else:
             _draw_runs([args.source, *args.more[:-1]], args.more[-1])
 

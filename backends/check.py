@@ -1,7 +1,7 @@
 """A back end against the plain definition, on a small batch, on the device that will be used."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backends.plain import Backend, Work
-from runtime import messages
+import utils
+from backends.cpu import Cpu
+from operations import Zero
+from runtime.training import Backend, Work
 
 # Relative errors. Rounding flips a few ReLUs, which moves the gradients.
 LIMITS = {"logits": 1e-3, "gradients": 5e-2, "scored logits": 5e-2}
@@ -21,7 +23,18 @@ LIMITS |= {f"logits{_IN_HALF}": 5e-2, f"gradients{_IN_HALF}": 0.2, f"scored logi
 _LOSS_SCALE = 256  # keeps float16's gradients from vanishing
 
 
-def fault(kind: type[Backend], net: nn.Module, work: Work) -> str | None:
+def kinds_of_layers(net: nn.Module, work: Work) -> set[Hashable]:
+    """What a check of this network vouches for. A library picks its routine by such things."""
+    settings = "kernel_size", "stride", "padding", "dilation", "head"
+    use = work.dtype, work.trains, bool(work.gene_shape)
+    return {
+        (use, type(layer), getattr(layer, "groups", 1) > 1, *map(vars(layer).get, settings))
+        for layer in net.modules()
+        if not isinstance(layer, Zero | nn.Identity)
+    }
+
+
+def fault(kind: type[Cpu], net: nn.Module, work: Work) -> str | None:
     """What is wrong with this back end here, if anything."""
     try:
         for what, error in errors(kind, net, work).items():
@@ -29,11 +42,11 @@ def fault(kind: type[Backend], net: nn.Module, work: Work) -> str | None:
                 hint = "; --no_amp avoids that" if what.endswith(_IN_HALF) else ""
                 return f"its {what} are off by {100 * error:.3g} %{hint}"
     except Exception as error:  # from a compiler, a driver or a recording: it can be anything
-        return messages.first_line(error)
+        return utils.first_line(error)
     return None
 
 
-def errors(kind: type[Backend], net: nn.Module, work: Work) -> dict[str, float]:
+def errors(kind: type[Cpu], net: nn.Module, work: Work) -> dict[str, float]:
     """Of the training pass and the scorer, in float32 and in the run's own precision."""
 
     def results(backend: type[Backend], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -96,8 +109,8 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
     """From the last of some batches, so that a replay meets other inputs than it recorded."""
     work = backend.work
     batches = [_noise(work, seed) for seed in range(calls)]
-    if work.bn == "frozen":  # no running statistics carry over from the earlier batches
-        batches = batches[-backend.calls_to_replay :]
+    if work.bn == "frozen" and not isinstance(backend, Cpu):  # no statistics carry over
+        batches = batches[-1:]
     # The heads' gradients are so large that they would hide a fault in the cells'.
     heads = "classifier", "auxiliary_head"
     named = ((name, p) for name, p in backend.named_parameters() if p.requires_grad)
@@ -117,7 +130,7 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
 
     backend.train(work.trains)
     if work.trains:
-        step = backend.replayed(with_gradients)
+        step = backend.replayed(with_gradients) if isinstance(backend, Cpu) else with_gradients
         for images, *rest in batches:
             results = step(_smaller(images) if work.gene_shape else images, *rest)
         yield from zip(("logits", "gradients"), results, strict=True)

@@ -8,15 +8,16 @@ import ctypes
 import functools
 import platform
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from backends import folded, kernels, plan
-from backends.plain import Backend, Scorer, Work
 from backends.plan import Kind, Plan
+from runtime.training import Backend, Scorer, Work
+from utils import say
 
 _CHAINS = ("sep", "dil", "conv")
 
@@ -31,6 +32,9 @@ def _keep_freed_memory() -> None:
 
 class Cpu(Backend):
     layout = torch.channels_last
+    calls_to_replay: ClassVar[int] = 1  # of a `replayed` function, until it runs as it always will
+    # What it can do without, the most valuable first, and what the user should know of each loss.
+    PARTS: ClassVar[dict[str, str]] = {}
 
     def __init__(self, net: nn.Module, work: Work) -> None:
         super().__init__(net, work)
@@ -48,6 +52,14 @@ class Cpu(Backend):
     def in_use(self) -> list[str]:
         in_c = self.work.device.type == "cpu" and self.work.dtype == torch.float32
         return ["channels last"] + ["C kernels"] * (in_c and kernels.available())
+
+    @classmethod
+    def report_loss(cls, part: str, why: str) -> None:
+        say(f"note: going on without {part} ({why}), so {cls.PARTS[part]}.")
+
+    def replayed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function that will be called many times. All that changes must be in its arguments."""
+        return function
 
     def network(self) -> nn.Module:
         return plan.twin(self.net, self.parts)

@@ -4,6 +4,7 @@ training    the merged pass for a standard supernet, and else the modules
 scoring     Triton for a standard supernet in mixed precision, and else torch
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,10 +13,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+import utils
 from backends import folded, merged, plan, replay
 from backends.cpu import Cpu
-from backends.plain import Scorer, Work
-from runtime import messages
+from runtime.training import Learner, Scorer, Work
 
 _GRAPHS, _MERGED, _TRITON = "CUDA graphs", "the merged pass", "the Triton scorer"
 
@@ -34,12 +35,12 @@ class Cuda(Cpu):
     def __init__(self, net: nn.Module, work: Work) -> None:
         super().__init__(net, work)
         self.standard = bool(self.plans) and all(one.space for one in self.plans.values())
-        self.records = _GRAPHS not in work.without
-        self.merges = self.standard and _MERGED not in work.without
+        self.records = _GRAPHS not in work.verdict.failed
+        self.merges = self.standard and _MERGED not in work.verdict.failed
         suits = self.standard and work.dtype != torch.float32 and work.bn != "batch"
         # On older GPUs, Triton uses no tensor cores and spills registers.
         suits = suits and torch.cuda.get_device_capability(work.device) >= (8, 0)
-        self.fuses = suits and _TRITON not in work.without
+        self.fuses = suits and _TRITON not in work.verdict.failed
         # Folded BN subtracts large numbers, for which bfloat16 has too few digits.
         self.scoring = work if work.dtype == torch.float32 else replace(work, dtype=torch.float16)
         self.settle, self.by_torch = self.replayed(self._calibrate), self.replayed(self._by_torch)
@@ -97,6 +98,46 @@ class Cuda(Cpu):
     def exact(self) -> Cpu:
         return Cpu(self.net, self.work)
 
+    def step_of(self, learner: Learner, rehearsal: Any) -> Callable[..., Tensor]:
+        """A graph keeps its memory. So that what else the run needs is known to fit beside it,
+        the rehearsal follows at once, and not at the end of an epoch.
+        """
+        recorded = self._whole(learner) if learner.processes == 1 else self._first_half(learner)
+        calls = itertools.count(1)
+
+        def step(*arguments: Any) -> Tensor:
+            loss = recorded(*arguments)
+            if next(calls) == self.calls_to_replay and rehearsal:
+                for _ in range(self.calls_to_replay):
+                    rehearsal()
+                self.net.train()
+            return loss
+
+        return step
+
+    def _whole(self, learner: Learner) -> Callable[..., Tensor]:
+        def step(*arguments: Any) -> Tensor:
+            vars(learner.scaler).get("_per_optimizer_states", {}).clear()  # of a failed recording
+            return learner.step(*arguments)
+
+        return self.replayed(step)
+
+    def _first_half(self, learner: Learner) -> Callable[..., Tensor]:
+        """The sum over torchrun's processes must stay outside a recording."""
+
+        @self.replayed
+        def backward(*batch: Any) -> tuple[Tensor, list[Tensor | None]]:
+            return learner.backward(*batch), [p.grad for p in learner.parameters]
+
+        def step(rate: Tensor, *batch: Any) -> Tensor:
+            loss, gradients = backward(*batch)
+            for p, gradient in zip(learner.parameters, gradients, strict=True):
+                p.grad = gradient  # which a replay cannot do
+            learner.update(rate)
+            return loss
+
+        return step
+
     def replayed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return replay.Replayed(function, self._cannot_record) if self.records else function
 
@@ -105,7 +146,8 @@ class Cuda(Cpu):
             raise error
         torch.cuda.synchronize()  # which raises if the error has left the GPU unusable
         self.records = False
-        self.report_loss(_GRAPHS, messages.first_line(error))
+        self.work.verdict.failed.add(_GRAPHS)
+        self.report_loss(_GRAPHS, utils.first_line(error))
 
     def scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=torch.float32, device=self.work.device)

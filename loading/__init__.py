@@ -1,1 +1,1 @@
-"""From a catalog of images to its splits, and from those to pixels. This folder is internal."""
+"""Users' files: their images and labels, the splits of those, others' cells, and old runs."""

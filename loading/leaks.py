@@ -2,16 +2,39 @@
 
 import collections
 import hashlib
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from image_files import Catalog, Source
+from loading import image_files
+from runtime.datasets import Catalog, Source
 
 
-def units(*keys: np.ndarray) -> np.ndarray:
-    """A number for each image, shared by all that are linked through an equal value in any key."""
-    parent = list(range(len(keys[0])))
+def digest(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=8).hexdigest()
+
+
+def numbers(digests: list[str]) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex("".join(digests)), ">i8").astype(np.int64)
+
+
+def contents(images: Source) -> np.ndarray:
+    """A number by which each image is known again, wherever it has moved."""
+    for n, name in enumerate(images.names):
+        if name in images.digests:
+            continue
+        if isinstance(images.origin, Path):
+            images.digests[name] = digest(Path(images.item(n)).read_bytes())
+        else:
+            images.digests[name] = digest(image_files.read(images, n).numpy().tobytes())
+    return numbers([images.digests[name] for name in images.names])
+
+
+def units(images: Source) -> np.ndarray:
+    """A number for each image, shared by all that are linked as copies or through their groups."""
+    parent = list(range(len(images)))
 
     def root(n: int) -> int:
         while parent[n] != n:
@@ -19,9 +42,9 @@ def units(*keys: np.ndarray) -> np.ndarray:
             n = parent[n]
         return n
 
-    for key in keys:
-        first: dict[int, int] = {}
-        for n, value in enumerate(key.tolist()):
+    for key in contents(images).tolist(), [group or n for n, group in enumerate(images.groups)]:
+        first: dict[object, int] = {}
+        for n, value in enumerate(key):
             parent[root(n)] = root(first.setdefault(value, n))
     return np.array(list(map(root, range(len(parent)))))
 
@@ -31,29 +54,28 @@ def hold_out(unit: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.nda
 
     Every class keeps some images outside it, and has some inside if it can.
     """
-    contents: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+    classes_in: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
     for one, label in zip(unit.tolist(), labels.tolist(), strict=True):
-        contents[one][label] += 1
+        classes_in[one][label] += 1
     total, goal, held, chosen = np.bincount(labels).tolist(), wanted.tolist(), [0] * len(wanted), []
+    size = {one: counts.total() for one, counts in classes_in.items()}.__getitem__
     for last_resort in False, True:
-        for one in sorted(contents, key=lambda one: contents[one].total() * last_resort):
-            counts = contents[one].items()
+        for one in sorted(classes_in, key=size) if last_resort else list(classes_in):
+            counts = classes_in[one].items()
             gain = sum(abs(goal[c] - held[c]) - abs(goal[c] - held[c] - n) for c, n in counts)
             needed = any(not held[c] for c, _ in counts) if last_resort else gain > 0
             if needed and all(held[c] + n < total[c] for c, n in counts):
                 chosen.append(one)
-                for label, count in contents.pop(one).items():
+                for label, count in classes_in.pop(one).items():
                     held[label] += count
     return np.isin(unit, chosen)
 
 
-def unseen(source: Source, seen: Tensor) -> np.ndarray:
-    """The places of those of a split's images that a network has not been trained on."""
-    return (
-        np.flatnonzero(~np.isin(source.contents(), seen.numpy()))
-        if len(seen)
-        else np.arange(len(source))
-    )
+def unseen(images: Source, seen: Tensor | None) -> Source:
+    """Those of a split's images that a network has not been trained on."""
+    if seen is None or not len(seen):
+        return images
+    return images.subset(~np.isin(contents(images), seen.numpy()))
 
 
 def repeats(pixels: dict[str, Tensor]) -> dict[str, np.ndarray]:
@@ -67,25 +89,21 @@ def repeats(pixels: dict[str, Tensor]) -> dict[str, np.ndarray]:
     return {split: mask for split, mask in masks.items() if mask.any()}
 
 
-def settle(found: Catalog, pixels: dict[str, Tensor], may_drop: bool) -> np.ndarray:
-    """Leave repeats out of the splits that we drew, and warn of the others.
-
-    These are copies that only decoding has shown. Returns the contents of dropped test images.
-    """
-    dropped = np.empty(0, np.int64)
+def without_repeats(found: Catalog, pixels: dict[str, Tensor]) -> tuple[Catalog, dict[str, Tensor]]:
+    """Leave the copies that only decoding has shown out of the drawn splits. Warn of the others."""
+    found = replace(found, splits=found.splits.copy())
+    pixels, left_out, notes = pixels.copy(), [], []
     for split, mask in repeats(pixels).items():
-        source, others = found.splits[split], "training"
-        others += " or validation" * (split == "test" and "val" in pixels)
-        if may_drop and split in found.ours and not mask.all():
-            found.left_out.append(f"{mask.sum():,} {split} images that repeat {others} images")
-            dropped = source.subset(np.flatnonzero(mask)).contents() if split == "test" else dropped
-            found.splits[split], pixels[split] = (
-                source.subset(np.flatnonzero(~mask)),
-                pixels[split][~mask],
-            )
+        images = found.splits[split]
+        others = "training or validation" if split == "test" and "val" in pixels else "training"
+        if split in found.drawn and not mask.all() and not found.stored:
+            left_out.append(f"{mask.sum():,} {split} images that repeat {others} images")
+            found.splits[split], pixels[split] = images.subset(~mask), pixels[split][~mask]
+            if split == "test":
+                found.repeats = contents(images.subset(mask)).tolist()
         else:
-            found.notes.append(
+            notes.append(
                 f"warning: {mask.sum():,} of the {len(mask):,} {split} images are copies of "
                 f"{others} images, so the accuracy on them is too high"
             )
-    return dropped
+    return replace(found, left_out=found.left_out + left_out, notes=found.notes + notes), pixels

@@ -1,43 +1,87 @@
-"""Reading a split into one tensor: its shape, its scale, and whether it fits in memory."""
+"""Reading a data set into memory: its images' shape, their scale, and whether they fit."""
 
-import itertools
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import image_files
-import named_sets
-from flags import DataFlags
-from formats import arrays
-from image_files import Catalog, Source
-from loading import splitting
-from runtime import UserError, messages
+import utils
+from loading import arrays, catalogs, image_files, leaks, named_sets, splitting, summary
+from runtime import datasets
+from runtime.batches import as_float
+from runtime.datasets import Catalog, Data, Source, Use
+from runtime.flags import DataFlags
+from utils import UserError
 
 SEARCH_SIDE, FINAL_SIDE = 32, 64  # without --image_size, larger images are shrunk to these
 
 
-def examples(source: Source, share: Any = None) -> Iterator[Tensor]:
-    """A few images from all over a split."""
-    chosen = np.unique(np.linspace(0, len(source) - 1, 32).astype(int))
-    return (source.read(n, share) for n in chosen)
+def load(flags: DataFlags, device: torch.device, use: Use) -> Data:
+    found = splitting.open_splits(flags, use)
+    examples = _outlines(found.splits["train"])
+    shrunk = found.shape and tuple(found.shape[1:]) != shape_for(examples, flags.image_size)[1:]
+    if use.train_portion and use.full_size and shrunk:  # it is resumed with --finalists
+        raise UserError("that search shrank its images: choose among networks in a new one")
+    pixels = decode(found, flags.image_size, use, catalogs.memory_for_images(device))
+    if not flags.named_set:  # a published set keeps its published splits
+        found, pixels = leaks.without_repeats(found, pixels)
+    data = datasets.on_device(flags, device, use, found, pixels)
+    spec = data.spec
+    spec.scale = scale(found, pixels["train"])
+    if (sizes := {tuple(x.shape[1:]) for x in examples}) != {spec.shape[1:]}:
+        before = "mixed sizes" if len(sizes) > 1 else "{}x{}".format(*min(sizes))
+        utils.say(f"  resized from {before}")
+    summary.of(found)
+    for split, x in pixels.items():
+        summary.warn(split, map(as_float, x[:: max(1, len(x) // 256)]), spec.mean, spec.std)
+    if not flags.named_set:  # so that splits.csv has the digest of every image
+        for images in found.splits.values():
+            leaks.contents(images)
+    data.seen = splitting.seen_in_training(found, use, remember=not flags.named_set)
+    if use.train_portion and not use.full_size:
+        data.final_shape = (spec.shape[0], *shape_for(examples, None)[1:])
+    return data
 
 
-def outlines(source: Source) -> list[Tensor]:
+def decode(found: Catalog, side: int | None, use: Use, memory: float) -> dict[str, Tensor]:
+    """Each split as one tensor."""
+    splits, examples = found.splits, _outlines(found.splits["train"])
+    shape = found.shape or shape_for(examples, side, FINAL_SIDE if use.full_size else SEARCH_SIDE)
+    shape = (use.channels or shape[0], *shape[1:])
+    dtype = torch.float32 if any(x.is_floating_point() for x in examples) else torch.uint8
+    check = partial(check_memory, [*map(len, splits.values())], len(found.classes), memory=memory)
+    check(shape, dtype)
+    train = _read(splits["train"], torch.empty(shape, dtype=dtype), use.channels is None, check)
+    return {
+        k: train if k == "train" else _read(x, train[0], False, check) for k, x in splits.items()
+    }
+
+
+def spread_over(images: Source) -> list[int]:
+    """The places of a few images from all over a split."""
+    return np.unique(np.linspace(0, len(images) - 1, 32).astype(int)).tolist()
+
+
+def examples(images: Source) -> Iterator[Tensor]:
+    return (image_files.read(images, n) for n in spread_over(images))
+
+
+def _outlines(images: Source) -> list[Tensor]:
     """Their shapes and types alone: photographs are large."""
-    return [x.to("meta") for x in examples(source)]
+    return [x.to("meta") for x in examples(images)]
 
 
 def dimensions(flags: DataFlags, side: int | None = None) -> tuple[int, tuple[int, ...]]:
     """The number of classes and the images' shape in train_final.py, from as little as tells."""
-    if isinstance(flags.dataset, str) and flags.dataset in named_sets.SIZES:
+    if flags.named_set:
         classes, own = named_sets.SIZES[flags.dataset]
         return classes, (1 if flags.dataset in named_sets.GREY else 3, side or own, side or own)
-    found = splitting.open_splits(flags, torch.device("cpu"))
-    return len(found.classes), shape_for(outlines(found.splits["train"]), side)
+    found = datasets.limited(splitting.with_test(flags), flags.max_images)
+    return len(found.classes), shape_for(_outlines(found.splits["train"]), side)
 
 
 def shape_for(examples: list[Tensor], side: int | None, limit: int = FINAL_SIDE) -> tuple[int, ...]:
@@ -66,12 +110,12 @@ def check_memory(
         )
 
 
-@messages.if_out_of_memory("lower --image_size or --max_images")
-def read(source: Source, like: Tensor, may_widen: bool, check: Any) -> Tensor:
+@utils.if_out_of_memory("lower --image_size or --max_images")
+def _read(source: Source, like: Tensor, may_widen: bool, check: Any) -> Tensor:
     """A split in one tensor. Its images are like `like`, until one has colour or finer values."""
     pixels = like.new_empty(len(source), *like.shape)
-    for n in messages.Progress("reading the images")(range(len(source)), len(source)):
-        x = image_files.fit(source[n], *like.shape[1:])
+    for n in utils.Progress("reading the images")(range(len(source)), len(source)):
+        x = image_files.fit(image_files.read(source, n), *like.shape[1:])
         if may_widen and pixels.shape[1] == 1 and len(x) > 1:
             check((len(x), *like.shape[1:]), pixels.dtype)
             pixels = pixels.repeat(1, len(x), 1, 1)
@@ -79,17 +123,8 @@ def read(source: Source, like: Tensor, may_widen: bool, check: Any) -> Tensor:
             check(pixels.shape[1:], x.dtype)
             pixels = pixels / 255
         x = image_files.with_channels(x, pixels.shape[1])
-        pixels[n] = image_files.as_float(x) if pixels.is_floating_point() else x
+        pixels[n] = as_float(x) if pixels.is_floating_point() else x
     return pixels
-
-
-def measure(pixels: Tensor) -> list[list[float]]:
-    """Each channel's mean and deviation, from about 2,000 of the images."""
-    chosen = pixels[:: max(1, len(pixels) // 2000)]
-    parts = [torch.var_mean(image_files.as_float(x).double(), (1, 2), correction=0) for x in chosen]
-    variances, means = (torch.stack(values) for values in zip(*parts, strict=True))
-    std = (variances.mean(0) + means.var(0, correction=0)).sqrt()
-    return [means.mean(0).tolist(), torch.where(std > 0, std, 1).tolist()]
 
 
 def scale(found: Catalog, pixels: Tensor) -> str:
@@ -99,17 +134,9 @@ def scale(found: Catalog, pixels: Tensor) -> str:
     if (
         not found.scale
         and pixels.is_floating_point()
-        and found.splits["train"].paths()
+        and isinstance(found.splits["train"].origin, Path)
         and ends.max() <= 1
         and (sample - sample.round()).abs().max() < 0.01
     ):
         return "16 bits"
     return found.scale or ("bytes" if arrays.scale_of(ends) == "bytes" else "as is")
-
-
-def fingerprint(found: Catalog, content: Iterable[Any], splits: Iterable[str] = ()) -> str:
-    """Of the classes, the labels of these splits or else of all, and some content."""
-    value = zlib.crc32(repr(found.classes).encode())
-    for array in itertools.chain((found.splits[x].labels for x in splits or found.splits), content):
-        value = zlib.crc32(np.ascontiguousarray(array).data, value)
-    return f"{value:08x}"

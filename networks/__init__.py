@@ -1,4 +1,4 @@
-"""Networks and a recipe for small data and short trainings. This folder is internal."""
+"""Networks and a recipe for small data and short trainings."""
 
 from typing import Any
 

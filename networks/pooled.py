@@ -6,8 +6,9 @@ A skeleton is everything around the cells: how the network reduces its maps, and
 import torch
 from torch import Tensor, nn
 
-from genotypes import EDGES_201, Genotype201
+from genotypes import Cell, Genotype201, live_connections
 from operations import OPS
+from utils import UserError
 
 # A number is a 3x3 convolution to that multiple of the width, and `/` adds a 2x2 max pooling.
 SKELETONS = {
@@ -17,19 +18,17 @@ SKELETONS = {
 }
 
 
-def live_edges(cell: Genotype201) -> list[tuple[int, int, str]]:
-    """The (source, target, operation) of those on a path from the cell's input to its output."""
-    edges = [(*edge, op) for edge, op in zip(EDGES_201, cell.ops, strict=True) if op != "none"]
-    for _ in range(2):  # a path has at most two inner nodes
-        fed, read = {0, *(edge[1] for edge in edges)}, {3, *(edge[0] for edge in edges)}
-        edges = [edge for edge in edges if edge[0] in fed and edge[1] in read]
-    return edges
+def check(skeleton: str, cell: Cell) -> None:
+    if skeleton not in SKELETONS:
+        raise UserError(f"--skeleton must be in {('papers', *SKELETONS)}, not {skeleton!r}")
+    if not isinstance(cell, Genotype201):
+        raise UserError(f"--skeleton {skeleton} takes only NAS-Bench-201 cells")
 
 
 class _Cell(nn.Module):
     def __init__(self, cell: Genotype201, C: int) -> None:
         super().__init__()
-        self.edges = live_edges(cell)
+        self.edges = [edge[1:] for edge in live_connections(cell)]  # (source, target, operation)
         self.ops = nn.ModuleList(OPS[name](C, 1, True) for *_, name in self.edges)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,6 +51,7 @@ class Network(nn.Module):
         ends: tuple[int, int],
     ) -> None:
         super().__init__()
+        check(skeleton, cell)
         (width, depth), (C, num_classes) = size, ends
         self.head, self.layers = head, nn.Sequential()
         for step in SKELETONS[skeleton].split():
@@ -61,7 +61,8 @@ class Network(nn.Module):
             C_in, C = C, width * int(step.rstrip("/"))
             layers: list[nn.Module] = [nn.ReLU()] if len(self.layers) else []
             layers.append(nn.Conv2d(C_in, C, 3, padding=1, bias=False))
-            layers += [nn.MaxPool2d(2, ceil_mode=True)] * step.endswith("/")
+            if step.endswith("/"):
+                layers.append(nn.MaxPool2d(2, ceil_mode=True))
             self.layers.append(nn.Sequential(*layers, nn.BatchNorm2d(C)))
         self.classifier = nn.Linear(C, num_classes)
 

@@ -1,5 +1,1 @@
-"""What every script needs of the operating system. This folder is internal."""
-
-from runtime.messages import UserError, say
-
-__all__ = ["UserError", "say"]
+"""What the papers' scripts stand on: flags, the run's folder, data, the training step, testing."""

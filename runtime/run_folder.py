@@ -1,282 +1,291 @@
 """A run's folder, and all of resuming: which settings hold, and what the checkpoint must match."""
 
-import contextlib
+import csv
 import dataclasses
-import errno
 import io
 import json
-import math
 import os
 import platform
-import sys
+import re
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TypeVar
 
+import filelock
 import numpy as np
 import torch
 
-import legacy
-import parallel
-from runtime import UserError, messages, say, storage
+import utils
+from runtime.datasets import Catalog, Data, Source
+from runtime.flags import DataFlags, RunFlags, Settings
+from utils import DeadEnd, UserError, say
 
+FORMAT = 2  # of a run's files
+_Flags = TypeVar("_Flags", bound=RunFlags)
 # The settings that a resumed run may amend. Its config.json then has the new values.
 _AMENDABLE = {"dataset", "epochs", "generations", "finalists", "finalist_steps", "finalist_madds"}
+_FILES = ("config.json", "splits.csv", "history.jsonl", "checkpoint.pt", "result.json")
+_OF_SPLITS = ("listing", "drawn", "scale", "shape", "repeats")  # what config.json has of a Catalog
 
 
-def mix_seed(*keys: int) -> int:
-    """One seed from, say, (seed, epoch): a resumed epoch then draws what it would have."""
-    return int(np.random.SeedSequence(keys).generate_state(1)[0])
+def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
+    content = {"format": FORMAT} | content
+    if utils.is_main():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        utils.write_atomically(path, json.dumps(content, indent=1).encode())
+    return content
 
 
-def continues(given: dict[str, Any]) -> bool:
-    """With one folder as --save and --resume, a job that is started again finds its run."""
+def read_history(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "history.jsonl").read_bytes().splitlines()]
+
+
+def _write_splits(path: Path, found: Catalog) -> None:
+    text = io.StringIO()
+    table = csv.writer(text)
+    table.writerow(["split", "image", "label", "class", "group", "digest"])
+    for split, x in found.splits.items():
+        for name, label, group in zip(x.names, x.labels, x.groups, strict=True):
+            row = split, name, str(label), found.classes[label], group, x.digests.get(name, "")
+            # A spreadsheet runs text that begins so, unless a ' comes first.
+            table.writerow(f"'{x}" if re.match(r"[=+\-@\t\r']", x) else x for x in row)
+    utils.write_atomically(path, text.getvalue().encode("utf-8-sig", "surrogateescape"))
+
+
+def _read_splits(path: Path, facts: dict[str, Any]) -> Catalog:
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        rows = [[x.removeprefix("'") for x in row] for row in csv.reader(file)][1:]
+    try:
+        sides, names, numbers, classes, groups, digests = np.array(rows, object).T
+        labels, known = numbers.astype(int), dict(zip(names, digests, strict=True))
+    except ValueError:
+        raise UserError(f"{path} is damaged: each row needs six fields and a label") from None
+    images = Source(names, labels, groups, digests={k: x for k, x in known.items() if x})
+    splits = {split: images.subset(sides == split) for split in dict.fromkeys(sides)}
+    classes = classes[np.unique(labels, return_index=True)[1]].tolist()
+    return Catalog(classes, splits, stored=True, **facts)
+
+
+class Run:
+    """What a run has written. The path is its folder, or a checkpoint that may lie anywhere."""
+
+    outdated = False  # whether its files are of an earlier format
+
+    def __init__(self, path: Path) -> None:
+        self.file = path / "checkpoint.pt" if path.is_dir() else path
+        self.folder = self.file.parent
+
+    @cached_property
+    def config(self) -> Settings:
+        """Empty where there is none of ours."""
+        path = self.folder / "config.json"
+        there = path.is_file() and self.file.name == "checkpoint.pt"
+        content = utils.read_json(path) if there else None
+        return content if isinstance(content, dict) and "script" in content else {}
+
+    @cached_property
+    def checkpoint(self) -> Any:
+        return _of_known_format(utils.load_tensors(self.file), self.file)
+
+    def splits(self, flags: DataFlags) -> Catalog | None:
+        """Without their images, which are where these flags say."""
+        path, facts = self.folder / "splits.csv", self.config.get("splits")
+        return _read_splits(path, facts) if facts and path.exists() else None
+
+
+def _of_known_format(content: Any, path: Path) -> Any:
+    if isinstance(content, dict) and content.get("format", FORMAT) not in range(1, FORMAT + 1):
+        raise UserError(f"{path} was written by a newer evnas (format {content['format']})")
+    return content
+
+
+def open_run(path: Path) -> Run:
+    """The one way to a run's settings, checkpoint and splits, whichever release wrote them."""
+    run = Run(path)
+    content = _of_known_format(run.config, run.folder / "config.json")
+    if not content and run.file.is_file():
+        content = run.checkpoint
+    if not isinstance(content, dict) or content.get("format", FORMAT) == FORMAT:
+        return run
+    utils.need("loading/", f"{path}, which an earlier release wrote,")
+    from loading import migration
+
+    return migration.ReleasedRun(run)
+
+
+def resumed_flags(kind: type[_Flags], script: str, given: Settings) -> _Flags | None:
+    """Those of the run in given['resume'], with which the other given settings must agree.
+
+    None for a new run. With one folder as --save and --resume, a job starts or finds its run.
+    """
     if not given.get("resume"):
-        return False
+        return None
     folder = Path(given["resume"]).expanduser()
-    return not _saves_to(given, folder) or (folder / "config.json").exists()
-
-
-def _saves_to(given: dict[str, Any], folder: Path) -> bool:
-    save = given.get("save")
-    return bool(save and Path(save).expanduser().resolve() == folder.resolve())
-
-
-def resumed_settings(kind: Any, script: str, given: dict[str, Any]) -> Any:
-    """The flags of the run in given['resume']. The other given settings must agree with them."""
-    folder = Path(given["resume"]).expanduser()
-    if given.get("save") and not _saves_to(given, folder):
+    if given.get("save") and Path(given["save"]).expanduser().resolve() != folder.resolve():
         raise UserError(f"--save contradicts --resume: the run continues in {folder}")
-    before = _recorded_settings(kind, script, folder)
+    if given.get("save") and not (folder / "config.json").exists():
+        return None
+    if not folder.is_dir() or not (config := open_run(folder).config):
+        raise UserError(f"--resume {folder} holds no run: it has no config.json of evnas")
+    if config["script"] != script:
+        other = utils.command(str(config["script"]), "--resume", folder)
+        raise UserError(f"{folder} holds another script's run; use: {other}")
+    before = {one.name: config.get(one.name, one.default) for one in dataclasses.fields(kind)}
     # A run goes on with the kind of device it had. Under torchrun each process picks its own.
-    if parallel.world_size() > 1:
+    if utils.world_size() > 1:
         before["device"] = (before["device"] or "").partition(":")[0] or None
     before |= {"gpu": None, "device": None if "gpu" in given else before["device"]}
     if "precision" in given:
         before["no_amp"] = False
     flags = kind.resolve(before | given)
     for name, now in flags.stored().items():
-        was = before[name]
-        if name in given.keys() - kind.free() - _AMENDABLE and was != now:
-            raise UserError(f"--{name} {now} contradicts {folder}, which has {was}")
+        if name in given.keys() - kind.free() - _AMENDABLE and before[name] != now:
+            raise UserError(f"--{name} {now} contradicts {folder}, which has {before[name]}")
     return flags
 
 
-def _recorded_settings(kind: Any, script: str, folder: Path) -> dict[str, Any]:
-    config = storage.read_json(path) if (path := folder / "config.json").is_file() else None
-    if not isinstance(config, dict) or "script" not in config:
-        raise UserError(f"--resume {folder} holds no run: it has no config.json of evnas")
-    storage.check_format(config, path)
-    if config["script"] != script:
-        other = messages.command(str(config["script"]), "--resume", folder)
-        raise UserError(f"{folder} holds another script's run; use: {other}")
-    settings = {}
-    for name, one in ((one.name, one) for one in dataclasses.fields(kind)):
-        if name not in config and not one.kw_only and name not in kind.free():
-            raise UserError(f"{path} has been edited: it lacks {name}")
-        settings[name] = value = config.get(name, legacy.SETTINGS.get(name, one.default))
-        if value is None and one.type in (int, float, str):
-            raise UserError(f"{path} has been edited: its {name} is empty")
-        unwritable = one.type is Any and not isinstance(value, str | list | None)
-        if rule := "text" if unwritable else kind.broken_rule(one, value):
-            raise UserError(f"{path} has been edited: {name} must be {rule}, not {value!r}")
-    return settings
-
-
-def has_same_data(folder: Path, kind: Any, load: Any, amended: dict[str, Any]) -> bool:
-    """Whether load(flags, device) gives the images with which the run in this folder began."""
-    config = storage.read_json(folder / "config.json")
-    with contextlib.redirect_stdout(io.StringIO()):
-        flags = resumed_settings(kind, config["script"], amended | {"resume": folder, "gpu": None})
-        return load(flags, torch.device("cpu")).fingerprint == config.get("data_fingerprint")
-
-
 class RunFolder:
-    """A run's files. Everything else is written from the checkpoint, so it alone decides."""
+    """A run's files as it goes. The history is written from the checkpoint, which alone decides."""
 
-    FILES = ("config.json", "history.jsonl", "checkpoint.pt", "result.json")
-
-    def __init__(self, script: str, save: str | None, resume: str | None, label: str) -> None:
-        self.script, self.resuming = script, resume is not None
+    def __init__(self, script: str, flags: RunFlags, label: str) -> None:
+        self.script, self.flags, self.settings = script, flags, flags.stored()
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        self.path = Path(resume or save or f"runs/{label}-{stamp}")
-        self._identity: dict[str, Any] = {}  # what tells this run's checkpoint from another's
-        self._unsaved: dict[str, Any] | None = None
-        self._facts: dict[str, Any] = {}
-        self._next_save = 0.0
-        if not self.resuming:
+        self.path = Path(flags.resume or flags.save or f"runs/{label}-{stamp}")
+        self.earlier = open_run(self.path) if flags.resume else None
+        # What tells this run's checkpoint from another's.
+        fixed = sorted(self.settings.keys() - flags.free() - _AMENDABLE)
+        self.identity = {name: self.settings[name] for name in fixed}
+        self.config: Settings = {}
+        if not self.earlier:
             self._check_free()
 
     def _check_free(self) -> None:
         if self.path.is_file():
             raise UserError(f"--save {self.path} is a file; name a folder")
         # Only the first process looks: the others could see the files that it has just written.
-        if messages.is_main() and any((self.path / name).exists() for name in self.FILES):
+        if utils.is_main() and any((self.path / name).exists() for name in _FILES):
             raise UserError(f"{self.path} already holds a run: --resume it, or --save elsewhere")
 
-    @contextmanager
-    def open(
-        self,
-        settings: dict[str, Any],
-        device: torch.device,
-        data: str,
-        fixed: Iterable[str] = (),
-        from_python: bool = False,
-    ) -> Iterator[Any]:
-        """Begin or continue the run: gives its checkpoint, or None. `data` is a fingerprint.
+    def stored_splits(self) -> Catalog | None:
+        return self.earlier.splits(self.flags) if self.earlier else None
 
-        The checkpoint must agree with the `fixed` settings. `from_python`: some are objects.
-        """
-        self.path = Path(parallel.gather(str(self.path))[0])  # each process has drawn a name
-        self.config = self.path / "config.json"
-        self._identity = {name: settings[name] for name in sorted(fixed)}
-        self._identity["data_fingerprint"] = data or None
-        with self._locked():
-            state = self._resume(settings, data) if self.resuming else None
-            if not self.resuming:
-                self._begin(settings, device, data)
-            count = parallel.world_size()
+    @contextmanager
+    def open(self, device: torch.device, data: Data | None, owner: Any) -> Iterator[None]:
+        """Within this the folder is ours. A resumed run's `owner` gets `load_state_dict`."""
+        self.path = Path(utils.gather(str(self.path))[0])  # each process has drawn a name
+        if data:
+            self.identity["data_fingerprint"] = data.fingerprint
+        with ExitStack() as afterwards:
+            if utils.is_main():
+                self._lock(afterwards)
+            if self.earlier:
+                self._resume(self.earlier, data, owner)
+            else:
+                self._begin(device, data)
+            count = utils.world_size()
             say(f"device: {device}, {count} processes" if count > 1 else f"device: {device}")
-            say(f"{'resuming' if self.resuming else 'saving to'} {self.path}")
-            try:
-                yield state
-            except BaseException as error:
-                if not isinstance(error, messages.DeadEnd):
-                    error.add_note(f"To continue: {self._how_to_continue(from_python)}")
-                raise
-            finally:
-                self._flush()
-
-    def open_for(self, flags: Any, device: torch.device, data: str) -> AbstractContextManager[Any]:
-        """`open`, for a script's flags."""
-        stored = flags.stored()
-        from_python = not isinstance(flags.dataset, str) or stored != vars(flags)
-        fixed = stored.keys() - flags.free() - _AMENDABLE
-        return self.open(stored, device, data, fixed, from_python)
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        if not messages.is_main():
-            yield
-            return
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("ab") as file:
-            if not _lock(file):
-                raise UserError(f"another process is running in {self.path}")
+            say(f"{'resuming' if self.earlier else 'saving to'} {self.path}")
             try:
                 yield
-            finally:
-                with suppress(OSError):  # Windows keeps a file that is open
-                    (self.path / ".lock").unlink()
+            except BaseException as error:
+                if not isinstance(error, DeadEnd):
+                    error.add_note(f"To continue: {self._how_to_continue()}")
+                raise
 
-    def _begin(self, settings: dict[str, Any], device: torch.device, data: str) -> None:
+    def _lock(self, afterwards: ExitStack) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            afterwards.enter_context(filelock.FileLock(lock := self.path / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise UserError(
+                f"another process is running in {self.path}, and holds {lock}"
+            ) from None
+        except (OSError, NotImplementedError):  # this file system has no locks
+            pass
+
+    def _begin(self, device: torch.device, data: Data | None) -> None:
         self._check_free()  # again, since loading the data took a while
         versions = {"python": platform.python_version(), "numpy": np.__version__}
         versions["torch"] = str(torch.__version__)
-        about = {"script": self.script, "versions": versions, "data_fingerprint": data}
-        where = {"device": str(device), "processes": parallel.world_size()}
-        self.write("config.json", settings | about | where)
+        about = {"script": self.script, "versions": versions, "device": str(device)}
+        self.record(**self.settings | about | _of_data(data), processes=utils.world_size())
+        if data and utils.is_main():
+            _write_splits(self.path / "splits.csv", data.catalog)
 
-    def _resume(self, settings: dict[str, Any], data: str) -> Any:
-        config, checkpoint = storage.read_json(self.config), self.path / "checkpoint.pt"
-        if "data_fingerprint" not in config:
-            raise UserError(f"{self.config} has been edited: it has no fingerprint")
-        if data and config["data_fingerprint"] not in (data, ""):  # "" if none was needed
+    def _resume(self, earlier: Run, data: Data | None, owner: Any) -> None:
+        self.config = earlier.config
+        if data and self.config.get("data_fingerprint") not in (data.fingerprint, None):
             raise UserError(f"the data has changed since the run in {self.path} began")
-        state = storage.load_tensors(checkpoint) if checkpoint.exists() else None
+        state = earlier.checkpoint if earlier.file.exists() else None
         if state is not None:
-            with self.fitting():
-                storage.check_format(state, checkpoint)
-                for name, was in state.get("identity", {}).items():
-                    now = self._identity.get(name, was)
-                    if was != now and not (name == "data_fingerprint" and None in (was, now)):
-                        raise ValueError(f"its {name} is {was}, not {now}")
-                name = "generations" if "generations" in settings else "epochs"
-                if settings.get(name, math.inf) < (done := len(state["history"])):
-                    asked = f"--{name} {settings[name]}"
-                    raise UserError(f"{asked} contradicts {self.path}, which has {done} already")
-                self._write_history(state["history"])
-        amended = {name: settings[name] for name in _AMENDABLE & settings.keys()}
-        amended["data_fingerprint"] = data or config["data_fingerprint"]
-        # A run from before a setting existed has no entry for it.
-        changed = {k: x for k, x in amended.items() if (x or None) != (config.get(k) or None)}
-        if changed:
-            parallel.gather(None)  # all have read the old one
-            if messages.is_main() and changed.keys() != {"dataset"}:  # it is unfinished again
+            self._restore(state, owner)
+        utils.gather(None)  # all have read the files as they were
+        amended = {name: self.settings[name] for name in _AMENDABLE & self.settings.keys()}
+        changed = {k for k, x in amended.items() if (x or None) != (self.config.get(k) or None)}
+        if utils.is_main():
+            if changed - {"dataset"}:  # it is unfinished again
                 (self.path / "result.json").unlink(missing_ok=True)
-            self.write("config.json", config | changed)
-            parallel.gather(None)  # so that none of them finds the old result
-        return state
+            if data and (earlier.outdated or not (self.path / "splits.csv").exists()):
+                _write_splits(self.path / "splits.csv", data.catalog)
+            if state is not None:
+                (self.save if earlier.outdated else self._write_history)(state)
+        self.record(**amended | _of_data(data), format=FORMAT)
+        utils.gather(None)  # so that none of them finds the old result
 
-    @contextmanager
-    def fitting(self) -> Iterator[None]:
-        """Around whatever takes the checkpoint apart."""
+    def _restore(self, state: Any, owner: Any) -> None:
         try:
-            yield
+            for name, was in state["identity"].items():
+                if was != self.identity.get(name, was):
+                    raise ValueError(f"its {name} is {was}, not {self.identity[name]}")
+            name = "generations" if "generations" in self.settings else "epochs"
+            if self.settings[name] < (done := len(state["history"])):
+                asked = f"--{name} {self.settings[name]}"
+                raise UserError(f"{asked} contradicts {self.path}, which has {done} already")
+            owner.load_state_dict(state)
         except UserError:
             raise
         except (KeyError, ValueError, TypeError, AttributeError, RuntimeError) as error:
-            raise messages.DeadEnd(
+            raise DeadEnd(
                 f"{self.path / 'checkpoint.pt'} does not fit config.json, which has been edited "
-                f"or is another run's ({messages.first_line(error)})"
+                f"or is another run's ({utils.first_line(error)})"
             ) from None
 
-    def _how_to_continue(self, from_python: bool) -> str:
-        if from_python:
+    def _how_to_continue(self) -> str:
+        if self.settings != vars(self.flags):  # some are objects
             return f"the same call, with resume={str(self.path)!r}"
-        if parallel.world_size() > 1:
-            return f"the same torchrun command, with --resume {messages.quoted(self.path)}"
-        return messages.command(self.script, "--resume", self.path)
-
-    def save(self, state: dict[str, Any]) -> None:
-        """Write the checkpoint, and history.jsonl from its `history`."""
-        self._unsaved = state
-        self._flush()
-
-    def save_soon(self, state: dict[str, Any]) -> None:
-        """Both files grow with the run. Saved like this, they take at most a tenth of its time."""
-        self._unsaved = state
-        if time.monotonic() > self._next_save:
-            self._flush()
-
-    def _flush(self) -> None:
-        state, self._unsaved, start = self._unsaved, None, time.monotonic()
-        if state is not None and messages.is_main():
-            buffer = io.BytesIO()  # torch.save to a file would hide a full disk's error code
-            torch.save({"format": storage.FORMAT, "identity": self._identity} | state, buffer)
-            storage.write_atomically(self.path / "checkpoint.pt", buffer.getvalue())
-            self._write_history(state["history"])
-            self._next_save = start + 10 * (time.monotonic() - start)
+        if utils.world_size() > 1:
+            return f"the same torchrun command, with --resume {utils.quoted(self.path)}"
+        return utils.command(self.script, "--resume", self.path)
 
     def record(self, **facts: Any) -> None:
-        """Keep config.json's account of how the run goes up to date."""
-        if messages.is_main() and facts != self._facts:
-            self._facts = facts
-            storage.write_json(self.config, storage.read_json(self.config) | facts)
+        """Keep config.json up to date."""
+        if self.config | facts != self.config:
+            self.config = write_json(self.path / "config.json", self.config | facts)
 
-    def write(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
-        self._flush()
-        return storage.write_json(self.path / name, content)
+    def save(self, state: dict[str, Any]) -> None:
+        if utils.is_main():
+            buffer = io.BytesIO()  # torch.save to a file would hide a full disk's error code
+            torch.save(state | {"format": FORMAT, "identity": self.identity}, buffer)
+            utils.write_atomically(self.path / "checkpoint.pt", buffer.getvalue())
+            self._write_history(state)
 
-    def _write_history(self, history: list[dict[str, Any]]) -> None:
-        if messages.is_main():
-            lines = "".join(json.dumps(line) + "\n" for line in history)
-            storage.write_atomically(self.path / "history.jsonl", lines.encode())
+    def _write_history(self, state: dict[str, Any]) -> None:
+        lines = "".join(json.dumps(line) + "\n" for line in state["history"])
+        utils.write_atomically(self.path / "history.jsonl", lines.encode())
+
+    def draw(self) -> None:
+        if utils.is_main() and utils.has("visualize.py"):
+            import visualize
+
+            if visualize.available():
+                visualize.draw_run(self.path)
 
 
-def _lock(file: IO[bytes]) -> bool:
-    """False if another process has it. The system frees it when this one ends, however it ends."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # the other errors are of file systems that have no locks
-        return error.errno not in (errno.EACCES, errno.EAGAIN)
-    return True
+def _of_data(data: Data | None) -> Settings:
+    if not data:
+        return {}
+    facts = {name: getattr(data.catalog, name) for name in _OF_SPLITS}
+    return {"data_fingerprint": data.fingerprint, "splits": json.loads(json.dumps(facts))}

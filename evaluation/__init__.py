@@ -1,1 +1,0 @@
-"""The parts of evaluate.py and experiment.py. This folder is internal."""

@@ -1,0 +1,107 @@
+"""From --dataset to a catalog of its images as they come. None is decoded yet."""
+
+import hashlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from loading import arrays, folders, torch_datasets
+from loading.found import Found, Reading
+from runtime import datasets
+from runtime.datasets import Catalog, Source
+from runtime.flags import IN_MEMORY, NAMED_SETS, DataFlags
+from utils import UserError
+
+
+def memory_for_images(device: torch.device | None = None) -> float:
+    """In bytes: half of this process's share of the machine's memory, or half of the GPU's."""
+    limits = [math.inf]
+    if hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        limits.append(memory / int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    if device and device.type == "cuda":
+        limits.append(torch.cuda.get_device_properties(device).total_memory)
+    return min(limits) / 2
+
+
+def path_of(flags: DataFlags) -> Path:
+    if flags.dataset == IN_MEMORY:
+        raise UserError("that run's images were a Dataset object: pass it again, from Python")
+    if not (path := Path(flags.dataset)).exists():
+        moved = "; if it has moved, name its new place" if getattr(flags, "resume", None) else ""
+        raise UserError(
+            f"--dataset {path} does not exist and is none of {', '.join(NAMED_SETS)}{moved}"
+        )
+    return path
+
+
+def read(flags: DataFlags, to_test: bool = False, scale: str | None = None) -> Catalog:
+    """`to_test`: only the images for that, or else all. `scale` is then the network's."""
+    if flags.named_set:
+        found = datasets.open_named(flags.dataset, Path(flags.data))
+        found.splits = {"test": found.splits["test"]} if to_test else found.splits
+        return found
+    if not isinstance(flags.dataset, str):
+        return of(torch_datasets.read(flags.dataset), "the Dataset", to_test)
+    return of(read_path(path := path_of(flags), Reading(flags.groups), scale), path, to_test)
+
+
+def read_path(path: Path, reading: Reading, scale: str | None = None) -> Found:
+    if path.is_dir():
+        return folders.read(path, memory_for_images(), scale, reading)
+    return arrays.read(path, memory_for_images(), scale, reading.groups)
+
+
+def of(found: Found, where: object, to_test: bool = False) -> Catalog:
+    sides = {split: split for split in found.splits}  # what each of its splits is called here
+    if to_test and sides:
+        sides = {"test": next(split for split in ("test", "val", "train") if split in sides)}
+    elif "train" not in sides:
+        raise UserError(f"{where} has {' and '.join(sides) or 'no'} images but no train split")
+    labels = {k: _plain_labels(found.splits[x][1], f"{where} ({k})") for k, x in sides.items()}
+    values = sorted(set(labels["test" if to_test else "train"]))
+    number = {value: n for n, value in enumerate(values)}
+
+    def name(value: Any) -> Any:
+        return value if found.classes is None else found.classes[value]
+
+    splits, digests = {}, dict[str, str]()
+    for side, split in sides.items():
+        names = np.array(found.splits[split][0], object)
+        if len(names) != len(labels[side]) or not len(names):
+            counts = f"{len(names)} images and {len(labels[side])} labels"
+            raise UserError(f"{where}: its {side} split has {counts}")
+        for value in sorted(set(labels[side]) - set(values), key=str):
+            raise UserError(
+                f"{where}: class {name(value)!r} is in the {side} split but not in train"
+            )
+        groups = np.asarray(found.groups.get(split, [""] * len(names)), str).astype(object)
+        if len(groups) != len(names):
+            raise UserError(f"{where} needs one group for each {side} image, and has {len(groups)}")
+        numbers = np.array([number[value] for value in labels[side]])
+        splits[side] = Source(names, numbers, groups, found.origin, digests)
+    if len(values) < 2 and not to_test:
+        raise UserError(f"{where} has only class {values[0]!r}; at least two are needed")
+    catalog = Catalog([str(name(value)) for value in values], splits, scale=found.scale)
+    catalog.notes, catalog.left_out = found.notes, found.left_out
+    listed = [(k, x.names.tolist(), x.labels.tolist()) for k, x in sorted(splits.items())]
+    text = ascii([catalog.classes, listed])
+    catalog.listing = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    return catalog
+
+
+def _plain_labels(labels: Any, where: str) -> list[Any]:
+    y = np.asarray(labels, dtype=object if isinstance(labels, list) else None)
+    if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+        y = y.argmax(1)  # one-hot
+    if y.ndim == 0 or y.size != len(y):
+        raise UserError(f"{where} needs one label an image; its labels have shape {y.shape}")
+    if y.dtype.kind == "f":
+        if not np.isfinite(y).all():
+            raise UserError(f"{where}: label {np.isfinite(y).argmin()} is NaN or infinite")
+        y = y.astype(int) if (y == y.round()).all() else y
+    return (np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y).ravel().tolist()

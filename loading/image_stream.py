@@ -1,0 +1,206 @@
+"""Images read from disk as they are needed, with ImageNet's augmentation.
+
+Memory holds the list of files and a few batches a worker, whatever the size of the data set.
+"""
+
+import itertools
+import signal
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+import utils
+from loading import image_files, reading, splitting, summary
+from runtime import datasets
+from runtime.batches import ZOOM, Augmentation, Spec, Split, as_float, cutout, normalise
+from runtime.datasets import Data, Source, Use
+from utils import Progress, UserError
+
+_Key = tuple[int, int, Augmentation | None]  # an image, a seed, and None in a test
+_JITTER = [0.6, 1.4], [0.6, 1.4], [0.6, 1.4], [-0.2, 0.2]  # brightness, contrast, saturation, hue
+
+
+class _Reader(Dataset[tuple[Tensor, int]]):
+    """Its keys carry a seed, so that the augmentation does not depend on the worker."""
+
+    def __init__(self, source: Source, spec: Spec) -> None:
+        self.source, self.spec = source, spec
+
+    def __getitem__(self, key: _Key) -> tuple[Tensor, int]:
+        n, seed, augmentation = key
+        if augmentation is None:
+            image = image_files.read_prepared(self.source, n, self.spec)
+        else:
+            with torch.random.fork_rng(devices=[]):
+                image = self._augmented(n, utils.mix_seed(n, seed), augmentation)
+        return image, int(self.source.labels[n])
+
+    def _augmented(self, n: int, seed: int, augmentation: Augmentation) -> Tensor:
+        from torchvision.transforms import v2  # slow to import, and only this needs it
+
+        def box(height: int, width: int) -> tuple[int, int, int, int]:  # top, left and sides
+            torch.default_generator.manual_seed(seed)
+            like = torch.empty(height, width, device="meta")
+            return v2.RandomResizedCrop.get_params(like, (0.08, 1), (3 / 4, 4 / 3))
+
+        def share(height: int, width: int) -> float:
+            if min(height, width) < 2 * min(sides):
+                return 1  # no crop could do with half
+            return max(a / b for a, b in zip(sides, box(height, width)[2:], strict=True))
+
+        ops, (channels, *sides) = v2.functional, self.spec.shape
+        if augmentation.crop:
+            image = image_files.read(self.source, n, share if self.spec.draft else None)
+            image = ops.resized_crop(image, *box(*image.shape[1:]), sides)
+        else:
+            torch.default_generator.manual_seed(seed)
+            image = image_files.read_prepared(self.source, n, self.spec)
+        image = image_files.with_channels(image, channels)
+        image = image.flip(2) if torch.rand(1) < 0.5 and augmentation.flip else image
+        if len(image) not in (1, 3) or image.is_floating_point():  # jitter is for photographs
+            return image
+        order, *amounts = v2.ColorJitter.get_params(*_JITTER)
+        if self.spec.draft and len(image) == 3:
+            return _quick_jitter(image, order.tolist(), amounts)
+        changes = ops.adjust_brightness, ops.adjust_contrast, ops.adjust_saturation, ops.adjust_hue
+        for change in order.tolist():
+            image = changes[change](image, amounts[change])
+        return image
+
+
+def _quick_jitter(image: Tensor, order: list[int], amounts: list[float]) -> Tensor:
+    """torchvision's four changes of colour, to within rounding, in a quarter of the time."""
+    x = image.to(torch.float32, memory_format=torch.contiguous_format)
+    for change in order:
+        if change == 0:
+            x.mul_(amounts[0])
+        elif change == 3:
+            x.copy_(torch.from_numpy(_turn_hue(x.numpy().astype(np.int16), amounts[3])))
+        else:  # contrast moves away from the mean grey, and saturation from each pixel's own
+            grey = (0.299 * x[0]).add_(x[1], alpha=0.587).add_(x[2], alpha=0.114)
+            x.lerp_(grey.mean() if change == 1 else grey, 1 - amounts[change])
+        x.clamp_(0, 255)
+    return x.to(torch.uint8)
+
+
+def _turn_hue(rgb: np.ndarray, turns: float) -> np.ndarray:
+    red, green, blue = rgb
+    top = rgb.max(0)
+    span = top - rgb.min(0)
+    # The hue is a place on a circle of 6 spans, with red at 0, green at 2 and blue at 4.
+    place = np.where(top == green, blue - red + 2 * span, red - green + 4 * span)
+    place = np.where(top == red, green - blue, place)
+    place += np.rint(span * np.float32(6 * turns)).astype(np.int16)
+    away = abs(np.stack([place, place - 2 * span, place - 4 * span]))
+    away = np.minimum(away, abs(6 * span - away))
+    # A channel is at the top within 1 span of its own place, and at the bottom beyond 2.
+    return top - np.minimum(np.maximum(away, span) - span, span)
+
+
+def _collate(pairs: list[tuple[Tensor, int]]) -> Any:
+    """Bytes stay bytes, a quarter of the traffic, unless the batch also has finer images."""
+    if any(image.is_floating_point() for image, _ in pairs):
+        pairs = [(as_float(image), label) for image, label in pairs]
+    return default_collate(pairs)
+
+
+def _stop_quietly(worker: int) -> None:
+    """A cluster's SIGTERM reaches a loader's workers too, whose death would hide our advice."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+class _Keys:
+    """The batches of the pass under way. The loader and its workers outlive a pass."""
+
+    batches: Iterable[list[_Key]] = ()
+
+    def __iter__(self) -> Iterator[list[_Key]]:
+        yield from self.batches
+
+
+class Stream(Split):
+    """A split that stays on disk."""
+
+    def __init__(
+        self, source: Source, spec: Spec, device: torch.device, workers: int | None
+    ) -> None:
+        self.source, self.spec, self.device = source, spec, device
+        self.labels = torch.from_numpy(source.labels)
+        self.workers = min(8, utils.cores()) if workers is None else workers
+        if self.workers and device.type == "cpu" and utils.has("backends/"):
+            from backends import threads
+
+            threads.sleep_when_crowded()  # or ours would spin on the workers' cores
+        self._idle: list[Any] = []  # loaders: a second one starts only if two passes overlap
+
+    def _loader(self) -> Any:
+        return DataLoader(
+            _Reader(self.source, self.spec),
+            batch_sampler=_Keys(),
+            num_workers=self.workers,
+            collate_fn=_collate,
+            worker_init_fn=_stop_quietly,
+            persistent_workers=self.workers > 0,
+            generator=torch.Generator(),  # or only a loader's first pass would draw from the run's
+        )
+
+    def batches(
+        self, indices: list[Tensor], augmentation: Augmentation | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        seed = int(torch.randint(2**31, ()))
+        torch.empty((), dtype=torch.long).random_()  # every seed's cutouts depend on this draw
+        loader = self._idle.pop() if self._idle else self._loader()
+        loader.batch_sampler.batches = (
+            [(n, seed, augmentation) for n in i.tolist()] for i in indices
+        )
+        moments = self.spec.moments(self.device)
+        try:
+            for batch in loader:
+                # Pinned here, since the loader's thread for that could break a CUDA recording.
+                batch = [x.pin_memory() for x in batch] if self.device.type == "cuda" else batch
+                images, labels = (x.to(self.device, non_blocking=True) for x in batch)
+                x = normalise(images, moments)
+                if augmentation and augmentation.cutout:
+                    x = cutout(x, augmentation.cutout)
+                yield x, labels
+        except UserError as error:  # a worker's comes wrapped in its traceback
+            raise UserError(str(error).split("UserError: ")[-1]) from None
+        self._idle.append(loader)
+
+
+def load(flags: Any, device: torch.device, use: Use) -> Data:
+    """Open a data set for streaming. Every file's header is checked; the rest, when it is read."""
+    found = splitting.open_splits(flags, use)
+    paths = [path for images in found.splits.values() for path in image_files.paths(images)]
+    share = paths[utils.rank() :: utils.world_size()]
+    for path in Progress("checking the files")(share, len(share)):
+        image_files.read_image(path, header_only=True)
+    if not paths:  # arrays are in memory already, so checking all of them is quick
+        for images in found.splits.values():
+            for n in range(len(images)):
+                image_files.read(images, n)
+
+    train, side = found.splits["train"], flags.image_size or 224
+    shape = (use.channels or (3 if paths else len(image_files.read(train, 0))), side, side)
+    mean, std = datasets.NORMALISATION["darts", "imagenet"]
+    spec = Spec(found.classes, shape, mean, std, ZOOM, flags.draft)
+    examples = [image_files.prepared(x, spec).clone() for x in reading.examples(train)]
+    pixels = torch.stack(list(map(as_float, examples)))
+    if shape[0] != 3 or any(x.is_floating_point() for x in examples):
+        spec.mean, spec.std = datasets.measure(pixels)
+    spec.scale = reading.scale(found, pixels)
+    datasets.describe(flags, found, shape)
+    utils.say("  cropped and resized as they are read")
+    summary.of(found)
+    summary.warn("train", pixels, spec.mean, spec.std)
+    splits: dict[str, Split] = {
+        name: Stream(images, spec, device, flags.workers) for name, images in found.splits.items()
+    }
+    labels = [found.splits[split].labels for split in sorted(found.splits)]
+    content = itertools.chain(labels, (x.numpy() for x in reading.examples(train)))
+    seen = splitting.seen_in_training(found, use, remember="test" in found.drawn)
+    return Data(spec, splits, found, datasets.fingerprint(found, content), shape, seen)

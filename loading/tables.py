@@ -1,0 +1,54 @@
+"""CSV files, as spreadsheets save and open them."""
+
+import csv
+import io
+import re
+from pathlib import Path
+from typing import Any
+
+import utils
+from utils import UserError
+
+Line = tuple[int, list[str]]  # its number, and its fields
+INDEX_COLUMNS = ("", "index", "idx", "unnamed: 0", "#")  # row numbers, as pandas adds them
+_FORMULA = r"[=+\-@\t\r]"  # a spreadsheet runs text that begins so, unless a ' comes first
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def read(path: Path) -> list[Line]:
+    """The lines that hold anything."""
+    text = read_text(path)
+    lines = text.splitlines()
+    # A spreadsheet's delimiter follows its locale. It is the one that most lines have.
+    delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in lines[:100]))
+    if declared := re.match(r'"?sep=(.)"?[,;\t]*$', lines[0] if lines else "", re.IGNORECASE):
+        delimiter, text = declared[1], text[len(lines[0]) :]
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [*map(_text, fields)]) for fields in reader]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}") from None
+    return [(number, fields) for number, fields in rows if any(fields)]
+
+
+def _text(field: str) -> str:
+    return re.sub(rf"^'(?={_FORMULA})", "", field.strip())
+
+
+def write(path: Path, rows: list[dict[str, Any]]) -> None:
+    """A column for every key of any row."""
+
+    def safe(value: Any) -> Any:
+        return re.sub(rf"^(?={_FORMULA})", "'", value) if isinstance(value, str) else value
+
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [names, *([row.get(name, "") for name in names] for row in rows)]
+    text = io.StringIO()
+    csv.writer(text).writerows(map(safe, line) for line in lines)
+    utils.write_atomically(path, text.getvalue().encode())

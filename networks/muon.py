@@ -1,0 +1,39 @@
+"""The optimiser of --orthogonal."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_RATE, _MOMENTUM = 2.8, 0.6  # that rate is a multiple of the other weights'
+
+
+def orthogonalise(sgd: torch.optim.SGD, net: nn.Module) -> None:
+    """Move the dense convolutions by Muon (Jordan et al. 2024), and leave the rest to SGD.
+
+    An update gets singular values near 1, so all directions learn. BN undoes the size of these
+    weights, so holding it fixed makes the learning rate the share by which they turn.
+    """
+    dense = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
+
+    @torch.no_grad()
+    def turn(*_: Any) -> None:
+        rate = _RATE * sgd.param_groups[0]["lr"]
+        for weight in (layer.weight for layer in dense[1:]):  # the first has too few inputs
+            if weight.grad is not None:
+                grad = weight.grad.where(weight.grad.norm().isfinite(), 0)  # float16 may overflow
+                momentum = sgd.state[weight]["momentum_buffer"].mul_(_MOMENTUM).add_(grad)
+                update = _orthogonal(grad.add(momentum, alpha=_MOMENTUM).flatten(1))
+                weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(rate * update.view_as(weight))
+                weight.grad = None
+
+    sgd.register_step_pre_hook(turn)
+
+
+def _orthogonal(x: Tensor) -> Tensor:
+    """Three steps of the Newton-Schulz iteration, with Muon's coefficients."""
+    x = x / (x.norm() + 1e-12)
+    for _ in range(3):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
