@@ -7,11 +7,11 @@ python train_search.py --preset demo                                  small, wit
 """
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -125,13 +125,11 @@ class Supernet(Fitness):
     def __init__(self, flags: "SearchFlags", data: datasets.Data, device: torch.device) -> None:
         super().__init__(flags, device)
         self.train_images, self.valid_images = data.splits["train"], data.splits["val"]
-        space, shape = self.space, data.spec.shape
+        classes, shape = len(data.spec.classes), data.spec.shape
         torch.manual_seed(utils.mix_seed(flags.seed))
-        self.net = space.supernet(
-            flags.init_channels, len(data.spec.classes), flags.depth, shape[0]
-        )
-        work = Work(device, shape, utils.choose_dtype(flags.precision, device), bn=flags.bn)
-        work = replace(work, gene_shape=space.gene_shape, batch_bn_in_stem=space.batch_bn_in_stem)
+        self.net = self.space.supernet(flags.init_channels, classes, flags.depth, shape[0])
+        dtype = utils.choose_dtype(flags.precision, device)
+        work = Work(device, shape, dtype, gene_shape=self.space.gene_shape, bn=flags.bn)
         self.backend: Any = backend_for(self.net, work, flags.backend)
         self.learner = Learner(self.backend, self.loss, flags, self._try_scoring)
         steps = self.learner.steps(len(self.train_images))
@@ -200,27 +198,21 @@ class SearchFlags(RunFlags):
     final_layers: int | None = flag(None, "its cells, in darts", **LAYERS)
     final_num_cells: int | None = flag(None, "its cells in each stage, in nb201", **NUM_CELLS)
     final_network: str = flag(
-        "papers",
-        "any lets the finalists differ in skeleton and size too; --preset own implies it, unless "
-        "--table or another --final flag is given",
-        choices=("papers", "any"),
+        "papers", "any lets the finalists differ in skeleton and size", choices=("papers", "any")
     )
     finalists: int = flag(0, "train this many cells, and let the validation images choose", low=0)
-    finalist_steps: int | None = flag(
-        None, "the steps of a finalist's longest training (default: to suit the data)", low=1
-    )
+    finalist_steps: int | None = flag(None, "of the longest training (default: by the data)", low=1)
     finalist_madds: float | None = flag(
         None, "shrink finalists to this many million MACs (default: 5 on a CPU, else 600)", above=0
     )
 
     OVERRIDES = [  # noqa: RUF012
         ({"preset": "own"}, {"algo": "nevonas"}),
+        ({"preset": "own", **dict.fromkeys(_FINAL_SIZE), "table": None}, {"final_network": "any"}),
         ({"algo": "evnas"}, {"cutout": True}),
         ({"algo": "random"}, {"cutout": True}),
-        (
-            {"algo": "nevonas"},
-            {"pop_size": 20, "mutate_rate": 0.2, "objectives": "accuracy novelty"},
-        ),
+        ({"algo": "nevonas"}, {"pop_size": 20, "mutate_rate": 0.2}),
+        ({"algo": "nevonas"}, {"objectives": "accuracy novelty"}),
         ({"space": "nb201"}, {"nesterov": True}),
         ({"algo": "nevonas", "space": "nb201"}, {"batch_size": 256}),
         ({"dataset": "cifar100"}, {"train_portion": 0.8}),
@@ -241,16 +233,6 @@ class SearchFlags(RunFlags):
         ),
     ]
 
-    @classmethod
-    def resolve(cls, given: Settings, **facts: Any) -> Self:
-        asked = given.get("objectives")
-        objectives = words(asked) if isinstance(asked, Iterable) else []
-        if len(objectives) > 1 and any(map(callable, objectives)):
-            given = {"algo": "nevonas"} | given
-        if given.get("preset") == "own" and not any(map(given.get, (*_FINAL_SIZE, "table"))):
-            given = {"final_network": "any"} | given
-        return super().resolve(given, **facts)
-
     def __post_init__(self) -> None:
         super().__post_init__()
         self.objectives = words(self.objectives or [])
@@ -261,8 +243,6 @@ class SearchFlags(RunFlags):
             raise UserError(f"--tsize {self.tsize} is larger than --pop_size {self.pop_size}")
         if self.train_portion >= 1:
             raise UserError("--train_portion must be below 1, to leave images to validate")
-        if self.final_network == "any" and any(getattr(self, name) for name in _FINAL_SIZE):
-            raise UserError("--final_network any chooses the size: give no other --final flag")
         if self.algo == "evnas" and len(self.objectives) > 1:
             raise UserError("EvNAS has one objective; use --algo nevonas for a front of several")
         if not set(self.primitives) - {"none"}:
@@ -357,6 +337,9 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
     """
     given = settings if dataset is None else settings | {"dataset": dataset}
     flags = run_folder.resumed_flags(SearchFlags, "train_search", given)
+    asked = given.get("objectives")
+    if isinstance(asked, list | tuple) and len(asked) > 1 and any(map(callable, asked)):
+        given = {"algo": "nevonas"} | given
     flags = flags or SearchFlags.resolve(given | {"resume": None})
     folder = run_folder.RunFolder("train_search", flags, f"{flags.algo}-{flags.space}")
     device = utils.choose_device(flags.gpu, flags.device)

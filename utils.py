@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -209,26 +208,11 @@ def choose_device(gpu: int | None, name: str | None) -> torch.device:
     index = int(number or 0) + int(os.environ.get("LOCAL_RANK", "0"))
     if index >= gpus:
         raise UserError(f"there is no GPU {index}: PyTorch sees {gpus} here; use --device cpu")
-    if not (fault := _gpu_fault(index)):
+    if not has("backends/"):
         return torch.device("cuda", index)
-    if world_size() > 1:  # the other processes would go on with their GPUs, and wait for this one
-        raise UserError(f"PyTorch cannot use GPU {index} ({fault}): start torchrun without it")
-    say(f"note: PyTorch cannot use GPU {index} ({fault}); using the CPU")
-    return torch.device("cpu")
+    from backends import devices
 
-
-def _gpu_fault(index: int) -> str | None:
-    """PyTorch also lists GPUs that its driver or its kernels are too old or too new for."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_device(index)
-            x = torch.ones(1, 1, 1, 1, device=f"cuda:{index}")
-            torch.conv2d(x, x).item()
-    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
-        if "out of memory" in str(error):
-            raise UserError(f"GPU {index} has no free memory: choose another with --gpu") from None
-        return first_line(error)
-    return None
+    return devices.usable(index)
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -298,6 +282,13 @@ def total(x: Tensor) -> Tensor:
     return x
 
 
+def sum_each(tensors: list[Tensor]) -> None:
+    """Likewise for many tensors, in one message."""
+    sums = total(torch.cat([x.flatten() for x in tensors])).split([x.numel() for x in tensors])
+    for x, part in zip(tensors, sums, strict=True):
+        x.copy_(part.view(x.shape))
+
+
 def gather(value: Any) -> list[Any]:
     """Every process's value."""
     values = [value] * world_size()
@@ -318,17 +309,7 @@ def measure_each(
     return total(values).cpu().double().numpy()
 
 
-@torch.no_grad()
-def in_one_message(exchange: Callable[[Tensor], Any], tensors: list[Tensor]) -> None:
-    """Pass all these tensors through `total`, or another exchange that works in place."""
-    flat = torch.cat([x.flatten() for x in tensors])
-    exchange(flat)
-    for x, part in zip(tensors, flat.split([x.numel() for x in tensors]), strict=True):
-        x.copy_(part.view(x.shape))
-
-
 def copy_from_main(tensors: Iterable[Tensor]) -> None:
     """Give every process the first one's floating-point tensors."""
-    if world_size() > 1:
-        floats = [x for x in tensors if x.is_floating_point()]
-        in_one_message(lambda flat: dist.broadcast(flat, 0), floats)
+    if world_size() > 1:  # the sum of its values and the others' zeros
+        sum_each([x if rank() == 0 else x.zero_() for x in tensors if x.is_floating_point()])

@@ -45,8 +45,6 @@ _LACKING_IN["train_imagenet"] = {"keep": "last", "draft": False}
 
 
 class ReleasedRun(Run):
-    outdated = True
-
     def __init__(self, released: Run) -> None:
         self.released, self.file, self.folder = released, released.file, released.folder
 

@@ -1,6 +1,5 @@
 """Images as batches: kept on the device, normalised and augmented."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -78,30 +77,8 @@ def cutout(x: Tensor, length: int) -> Tensor:
     return x.masked_fill(covered(x.shape[2])[..., None] & covered(x.shape[3])[:, :, None], 0)
 
 
-class Split(ABC):
-    """Labelled images, which come in batches."""
-
-    spec: Spec
-    device: torch.device
-    labels: Tensor
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    @abstractmethod
-    def batches(self, indices: list[Tensor], augmentation: Augmentation | None = None) -> _Batches:
-        """Normalised (images, labels) for each tensor of indices."""
-
-    def draw(self, count: int, balanced: bool, rng: np.random.Generator) -> Tensor:
-        """`count` indices, with as few repeats as can be. If `balanced`, as many of each class."""
-        labels = self.labels.cpu().numpy() if balanced else np.zeros(len(self))
-        groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
-        drawn = [np.resize(rng.permutation(group), -(-count // len(groups))) for group in groups]
-        return torch.from_numpy(rng.permutation(np.concatenate(drawn))[:count])
-
-
-class Images(Split):
-    """A split that lives on the device, as bytes where it came as bytes."""
+class Split:
+    """Labelled images that live on the device, as bytes where they came as bytes."""
 
     def __init__(self, pixels: Tensor, labels: Tensor, spec: Spec, device: torch.device) -> None:
         self.pixels, self.labels = pixels.to(device), labels.to(device)
@@ -110,7 +87,18 @@ class Images(Split):
         black = normalise(self.pixels.new_zeros(1, pixels.shape[1], 1, 1), self.moments)[0]
         self.black = torch.zeros_like(black) if pixels.is_floating_point() else black
 
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def draw(self, count: int, balanced: bool, rng: np.random.Generator) -> Tensor:
+        """`count` indices, with as few repeats as can be. If `balanced`, as many of each class."""
+        labels = self.labels.cpu().numpy() if balanced else np.zeros(len(self))
+        groups = [np.flatnonzero(labels == label) for label in np.unique(labels)]
+        drawn = [np.resize(rng.permutation(group), -(-count // len(groups))) for group in groups]
+        return torch.from_numpy(rng.permutation(np.concatenate(drawn))[:count])
+
     def batches(self, indices: list[Tensor], augmentation: Augmentation | None = None) -> _Batches:
+        """Normalised (images, labels) for each tensor of indices."""
         if not indices:
             return
         for batch in torch.cat(indices).to(self.device).split([len(i) for i in indices]):

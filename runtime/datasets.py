@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import utils
-from runtime.batches import Images, Spec, Split, as_float
+from runtime.batches import Spec, Split, as_float
 from runtime.flags import DataFlags
 from utils import UserError, say
 
@@ -116,10 +116,9 @@ def load(flags: DataFlags, device: torch.device, use: Use) -> Data:
 
         return reading.load(flags, device, use)
     found = named_splits(flags, use)
-    stacks = {
-        k: np.array([*map(x.item, range(len(x)))], order="C") for k, x in found.splits.items()
-    }
-    return on_device(flags, device, use, found, {k: torch.from_numpy(x) for k, x in stacks.items()})
+    images = {split: [*map(x.item, range(len(x)))] for split, x in found.splits.items()}
+    pixels = {split: torch.from_numpy(np.array(x, order="C")) for split, x in images.items()}
+    return on_device(flags, device, use, found, pixels)
 
 
 def on_device(
@@ -133,7 +132,7 @@ def on_device(
     if use.train_portion:
         pixels = {split: x for split, x in pixels.items() if split != "test"}
     labels = {split: torch.from_numpy(found.splits[split].labels).long() for split in pixels}
-    splits: dict[str, Split] = {k: Images(x, labels[k], spec, device) for k, x in pixels.items()}
+    splits = {k: Split(x, labels[k], spec, device) for k, x in pixels.items()}
     content = (part[split].numpy() for part in (labels, pixels) for split in sorted(pixels))
     return Data(spec, splits, replace(found, shape=shape), fingerprint(found, content), shape)
 
@@ -228,21 +227,18 @@ def rows(array: str, count: int) -> np.ndarray:
 
 def open_named(name: str, root: Path) -> Catalog:
     with utils.main_first():
-        train, test, names = _arrays(name, root)
+        if name in ("cifar10", "cifar100", "shapes"):
+            train, test, names = _shapes() if name == "shapes" else _cifar(name, root)
+        else:
+            utils.need("loading/", f"--dataset {name}")
+            from loading import named_sets
+
+            train, test, names = named_sets.read(name, root)
     origin, values, splits = {"train": train[0], "test": test[0]}, np.unique(train[1]), {}
     for split, labels in ("train", train[1]), ("test", test[1]):
         numbers, no_groups = np.searchsorted(values, labels), np.full(len(labels), "", object)
         splits[split] = Source(rows(split, len(labels)), numbers, no_groups, origin)
     return Catalog([names[n] if names else str(n) for n in values], splits, listing=name)
-
-
-def _arrays(name: str, root: Path) -> Arrays:
-    if name in ("cifar10", "cifar100", "shapes"):
-        return _shapes() if name == "shapes" else _cifar(name, root)
-    utils.need("loading/", f"--dataset {name}")
-    from loading import named_sets
-
-    return named_sets.read(name, root)
 
 
 def _cifar(name: str, root: Path) -> Arrays:

@@ -142,7 +142,7 @@ class Flags:
         names = [f"--{word}" for word in (name, rules.get("alias")) if word]
         defaults = [] if field.default is None or field.default is False else [str(field.default)]
         for conditions, values in (one for one in cls.OVERRIDES if name in one[1]):
-            defaults.append(f"{values[name]} for {' '.join(map(str, conditions.values()))}")
+            defaults.append(f"{values[name]} for {' '.join(filter(None, conditions.values()))}")
         help = f"{rules['help']} (default: {'; '.join(defaults)})" if defaults else rules["help"]
         if kind is not bool:
             options = {"type": kind if kind in (int, float) else str}
@@ -184,15 +184,11 @@ class DataFlags(Flags):
     data: str = flag("data", "where named data sets are kept", free=True)
     max_images: int | None = flag(None, "use a class-balanced subset of each split", low=2)
     image_size: int | None = flag(None, "resize the images' shorter side to this", low=8, high=4096)
-    eval_batch_size: int | None = flag(
-        None, "images a batch outside training (default: to suit the device)", low=1, free=True
-    )
+    eval_batch_size: int | None = flag(None, "in tests (default: by the device)", low=1, free=True)
     gpu: int | None = flag(None, "the GPU to use", low=0, free=True)
     device: str | None = flag(None, "cpu, cuda, cuda:N or mps (default: the best here)", free=True)
     groups: str | None = flag(
-        None,
-        "keep groups of images, such as one patient's, on one side of every split that is drawn: "
-        "subfolder, or the name of a table's column or of an array",
+        None, "keep each patient, say, on one side of the splits: subfolder, a column or an array"
     )
 
     def __post_init__(self) -> None:
@@ -204,9 +200,7 @@ class DataFlags(Flags):
             if own or name not in (*NAMED_SETS, IN_MEMORY):
                 self.dataset = str(Path(name).expanduser().resolve())
         elif name is not None and not (hasattr(name, "__getitem__") and hasattr(name, "__len__")):
-            raise UserError(
-                f"dataset must be a name, a path or a Dataset with a length, not {name!r}"
-            )
+            raise UserError(f"dataset must be a name, a path or a sized Dataset, not {name!r}")
 
     @property
     def named_set(self) -> bool:
@@ -217,9 +211,7 @@ class DataFlags(Flags):
 class RunFlags(DataFlags):
     """What all scripts that train have in common. Each gives its own recipe as the defaults."""
 
-    splits_of: str | None = flag(
-        None, "hold out this run's test images (default: --arch's or --weights')", free=True
-    )
+    splits_of: str | None = flag(None, "keep the splits of this run", free=True, path=True)
     no_flip: bool = flag(False, "never mirror images, as digits and text require")
     cutout: bool = flag(False, "blank a random square of each training image")
     cutout_length: int | None = flag(None, "its side (default: half the image's)", low=0)
@@ -247,8 +239,6 @@ class RunFlags(DataFlags):
         super().__post_init__()
         if self.dataset is None:
             raise UserError("dataset must be a name, a path or a Dataset, not None")
-        if self.splits_of:
-            self.splits_of = str(Path(self.splits_of).expanduser().resolve())
         if self.no_amp:
             self.precision = "float32"
         if isinstance(self.dataset, str) and self.dataset in ("mnist", "svhn"):

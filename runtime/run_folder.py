@@ -72,8 +72,6 @@ def _read_splits(path: Path, facts: dict[str, Any]) -> Catalog:
 class Run:
     """What a run has written. The path is its folder, or a checkpoint that may lie anywhere."""
 
-    outdated = False  # whether its files are of an earlier format
-
     def __init__(self, path: Path) -> None:
         self.file = path / "checkpoint.pt" if path.is_dir() else path
         self.folder = self.file.parent
@@ -200,9 +198,7 @@ class RunFolder:
         try:
             afterwards.enter_context(filelock.FileLock(lock := self.path / ".lock", timeout=0))
         except filelock.Timeout:
-            raise UserError(
-                f"another process is running in {self.path}, and holds {lock}"
-            ) from None
+            raise UserError(f"another process is running in {self.path}: see {lock}") from None
         except (OSError, NotImplementedError):  # this file system has no locks
             pass
 
@@ -216,7 +212,7 @@ class RunFolder:
             _write_splits(self.path / "splits.csv", data.catalog)
 
     def _resume(self, earlier: Run, data: Data | None, owner: Any) -> None:
-        self.config = earlier.config
+        self.config, outdated = earlier.config, earlier.config.get("format") != FORMAT
         if data and self.config.get("data_fingerprint") not in (data.fingerprint, None):
             raise UserError(f"the data has changed since the run in {self.path} began")
         state = earlier.checkpoint if earlier.file.exists() else None
@@ -228,10 +224,10 @@ class RunFolder:
         if utils.is_main():
             if changed - {"dataset"}:  # it is unfinished again
                 (self.path / "result.json").unlink(missing_ok=True)
-            if data and (earlier.outdated or not (self.path / "splits.csv").exists()):
+            if data and (outdated or not (self.path / "splits.csv").exists()):
                 _write_splits(self.path / "splits.csv", data.catalog)
             if state is not None:
-                (self.save if earlier.outdated else self._write_history)(state)
+                (self.save if outdated else self._write_history)(state)
         self.record(**amended | _of_data(data), format=FORMAT)
         utils.gather(None)  # so that none of them finds the old result
 

@@ -188,33 +188,17 @@ class Search:
                     arguments += [f"--{name}"] if value is True else [f"--{name}", value]
             say(f"\nto train it:\n{utils.command('train_final', *arguments)}")
 
+    def listing(self, front: list[dict[str, Any]]) -> str:
+        lines = (f"fitness {member['fitness']:6.2f}  {member['genotype']}" for member in front)
+        return "\n".join(f"{n:2}  {line}" for n, line in enumerate(lines, 1))
+
     def describe(self, result: dict[str, Any]) -> None:
         if "front" in result:
-            say(f"\nthe front:\n{table(result['front'])}")
+            say(f"\nthe front:\n{self.listing(result['front'])}")
         if len(result.get("front", [])) > 1 and "finalists" not in result:
-            say(
-                f"The front is the result. Its cell N is --arch {utils.quoted(self.folder.path)}:N; "
-                "to let validation images choose among them, resume this run with --finalists K."
-            )
+            member = utils.quoted(f"{self.folder.path}:N")
+            say(f"The front is the result. Its cell N is --arch {member}.")
+            say("To let validation images choose among them, resume this run with --finalists K.")
         if self.flags.algo == "random" and self.flags.chosen_fitness == "supernet":
             say("\nAs in the paper's Rand, the result is the best of the last generation alone.")
         say(f"\nbest cell, with fitness {result['fitness']:.4g}:\n{result['genotype']}")
-
-
-def table(members: list[dict[str, Any]]) -> str:
-    """Numbered rows, with a column for each figure."""
-
-    def entry(name: str, value: float | None) -> str:
-        if value is None:
-            return ""
-        if name in ("params", "madds"):
-            return utils.millions(value)
-        return f"{value:.3g} ms" if name == "latency" else f"{value:.4g}"
-
-    names = list(dict.fromkeys(name for m in members for name in m if name != "genotype"))
-    rows = [["", *names]]
-    rows += [[str(n), *(entry(x, m.get(x)) for x in names)] for n, m in enumerate(members, 1)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = ["cell", *(member["genotype"] for member in members)]
-    lines = ([*map(str.rjust, row, widths), cell] for row, cell in zip(rows, cells, strict=True))
-    return "\n".join(map("  ".join, lines))

@@ -28,7 +28,6 @@ class Space:
     decode: Callable[[np.ndarray, float], np.ndarray]
     supernet: Callable[..., nn.Module]  # (C, num_classes, depth, in_channels)
     network: Callable[..., nn.Module]  # (C, num_classes, depth, auxiliary, cell, in_channels)
-    batch_bn_in_stem: bool  # whether `--bn batch` also covers the BN outside cells
     depth_flag: str  # the setting that gives `depth`
     final_size: tuple[int, int]  # (C, depth) of the network that train_final.py builds
 
@@ -48,7 +47,6 @@ def darts_space(primitives: list[str], nodes: int) -> Space:
         decode=partial(genotypes.decode, primitives=primitives),
         supernet=partial(model_search.Network, primitives=primitives, nodes=nodes),
         network=model.NetworkCIFAR,
-        batch_bn_in_stem=True,
         depth_flag="layers",
         final_size=(36, 20),
     )
@@ -63,7 +61,6 @@ def nb201_space(primitives: list[str]) -> Space:
         decode=partial(genotypes.decode_201, primitives=primitives),
         supernet=partial(model_search.Network201, primitives=primitives),
         network=_network_201,
-        batch_bn_in_stem=False,
         depth_flag="num_cells",
         final_size=(16, 5),
     )

@@ -76,8 +76,7 @@ class Learner:
 
     def update(self, rate: Any) -> None:
         if self.processes > 1:  # DistributedDataParallel would mind a cell's unused weights
-            gradients = [p.grad for p in self.parameters if p.grad is not None]
-            utils.in_one_message(utils.total, gradients)
+            utils.sum_each([p.grad for p in self.parameters if p.grad is not None])
         self.scaler.unscale_(self.optimizer)
         if self.flags.grad_clip:
             nn.utils.clip_grad_norm_(self.parameters, self.flags.grad_clip)
@@ -165,7 +164,6 @@ class Work:
     # For a supernet, which is also scored:
     gene_shape: tuple[int, ...] = ()
     bn: str = "frozen"  # as the flag
-    batch_bn_in_stem: bool = True
     verdict: Verdict = field(default_factory=Verdict)
     trial: bool = False  # this is the check, which must hear of every failure
 
@@ -212,7 +210,8 @@ class Backend(nn.Module):
             return model_search.calibrate(self, calibration, alpha)
         for bn in self.eval().modules():
             if self.work.bn == "batch" and isinstance(bn, nn.BatchNorm2d):
-                bn.train(self.work.batch_bn_in_stem or not bn.affine)
+                # In NAS-Bench-201's space, the authors' program does so only inside the cells.
+                bn.train(not (bn.affine and isinstance(self.net, model_search.Network201)))
 
     def exact(self) -> "Backend":
         """A back end that scores this network in float32, outside autocast."""

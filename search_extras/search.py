@@ -14,7 +14,7 @@ from genotypes import Cell
 from runtime import run_folder, searches
 from runtime.flags import Settings
 from runtime.searches import OBJECTIVES, Member, Search, Training
-from search_extras import fitnesses, settings, shortlist
+from search_extras import fitnesses, report, settings, shortlist
 from search_extras.fitnesses import CellFitness
 from search_extras.sizes import Sizes
 from utils import UserError, say
@@ -238,14 +238,15 @@ class ExtendedSearch(Search):
             carried["image_size"] = self.flags.image_size
         return {name: x for name, x in carried.items() if name not in ("dataset", "data", "gpu")}
 
+    def listing(self, front: list[dict[str, Any]]) -> str:
+        return report.table(front)
+
     def describe(self, result: dict[str, Any]) -> None:
         if "training" in result:
-            from search_extras import report
-
             report.networks_chosen(result, self.folder.path)
         else:
             super().describe(result)
             if "finalists" in result:
-                say(f"\nthe finalists:\n{searches.table(result['finalists'])}\n{result['verdict']}")
+                say(f"\nthe finalists:\n{report.table(result['finalists'])}\n{result['verdict']}")
         if self.flags.table:
             say(self.table.report(Member.read(result).cell))

@@ -27,6 +27,9 @@ def check(flags: "SearchFlags") -> None:
     if not flags.objectives or not all(x in OBJECTIVES or callable(x) for x in flags.objectives):
         text = " ".join(map(str, flags.objectives))
         raise UserError(f"--objectives takes {', '.join(OBJECTIVES)}, not {text!r}")
+    sized = flags.final_channels or flags.final_layers or flags.final_num_cells
+    if flags.final_network == "any" and sized:
+        raise UserError("--final_network any chooses the size: leave out the other --final flags")
     if flags.race and flags.chosen_fitness != "supernet":
         raise UserError("--race needs --fitness supernet")
     if (unknown := set(flags.primitives) - OPS.keys()) and needs_sizes(flags):

@@ -16,7 +16,7 @@ import networks
 import utils
 from genotypes import Cell
 from runtime import testing
-from runtime.batches import Images
+from runtime.batches import Split
 from runtime.datasets import Data
 from runtime.searches import Member
 from runtime.training import Verdict
@@ -34,11 +34,11 @@ _STAGES = 8  # of a finalist's schedule, each at one learning rate
 _VALIDATION_IMAGES = 4000
 
 
-def _halved(images: Any) -> Images:
+def _halved(images: Any) -> Split:
     parts = images.pixels.split(1024)
     pixels = torch.cat([F.avg_pool2d(part.float(), 2).to(part.dtype) for part in parts])
     spec = replace(images.spec, shape=tuple(pixels.shape[1:]))
-    return Images(pixels, images.labels, spec, images.device)
+    return Split(pixels, images.labels, spec, images.device)
 
 
 class Trials:
@@ -51,7 +51,7 @@ class Trials:
         self.classes, self.verdict = len(data.spec.classes), verdict or Verdict()
         val: Any = data.splits["val"]
         first = val.pixels[:_VALIDATION_IMAGES], val.labels[:_VALIDATION_IMAGES]
-        self.train, self.val = data.splits["train"], Images(*first, val.spec, val.device)
+        self.train, self.val = data.splits["train"], Split(*first, val.spec, val.device)
         self.losses: dict[Member, dict[str, float]] = collections.defaultdict(dict)  # by training
         self.may_win: Callable[[Member], bool] = lambda member: True
         self.shrunk = False
