@@ -26,14 +26,15 @@ import utils
 import visualize
 from backends import latency
 from checkpoints import Classifier
-from loading import held_out, image_files, image_stream, named_sets, reading, summary, tree
-from runtime import testing
+from loading import catalogs, image_files, image_stream, leaks, reading, splitting, summary, tree
+from runtime import datasets, testing
 from runtime.batches import as_float
-from runtime.flags import LAYERS, NUM_CELLS, WIDTH, DataFlags, Settings, flag
+from runtime.datasets import Catalog
+from runtime.flags import IN_MEMORY, LAYERS, NUM_CELLS, WIDTH, DataFlags, Settings, flag
 from runtime.spaces import read_arch, space_of
 from runtime.training import Work, backend_for
 from train_final import TrainFlags
-from train_imagenet import ImageNetFlags
+from train_imagenet import ImageNetFlags, imagenet_folder
 from utils import UserError, say
 
 
@@ -67,7 +68,7 @@ def _untrained(flags: EvaluateFlags, imagenet: bool) -> tuple[Any, tuple[int, ..
     chosen = {} if imagenet else training
     recipe = kind.resolve(chosen | {"arch": str(cell)}, space=space_of(cell).name)
     if imagenet:
-        classes, side = named_sets.SIZES["imagenet"]
+        classes, side = catalogs.SIZES["imagenet"]
         shape: tuple[int, ...] = (3, flags.image_size or side, flags.image_size or side)
     else:
         named = replace(flags, dataset=flags.dataset or "cifar10")
@@ -75,9 +76,62 @@ def _untrained(flags: EvaluateFlags, imagenet: bool) -> tuple[Any, tuple[int, ..
     return checkpoints.resized(recipe.blueprint(), vars(flags)).build(classes, shape[0]), shape
 
 
+def _data_flags(trained: Classifier, given: Settings) -> DataFlags:
+    """The given flags, completed with the network's own data."""
+    usual = "cifar100" if len(trained.spec.classes) == 100 else "cifar10"
+    own = trained.data or {"dataset": "imagenet" if trained.blueprint.imagenet else usual}
+    settings = {name: x for name, x in given.items() if name in vars(DataFlags())}
+    if given.get("dataset") is None:
+        settings = own | settings | {"dataset": own["dataset"]}
+    if settings["dataset"] == "imagenet":
+        settings["dataset"] = imagenet_folder(Path(settings.get("data", DataFlags.data)))
+    return DataFlags.resolve(settings)
+
+
+def _held_out(trained: Classifier, flags: DataFlags) -> Catalog:
+    """The training's test split; or of other data, its test split or else all of it."""
+    own = _own_splits(trained, flags) if trained.data else None
+    found = own or catalogs.read(flags, to_test=True, scale=trained.spec.scale)
+    test = found.splits["test"]
+    if trained.data and trained.seen is None and not (own and trained.run.config):
+        say("warning: these weights do not record which images they were trained on")
+    if not len(fresh := leaks.unseen(test, trained.seen)):
+        if trained.drawn:
+            raise UserError(f"the network was trained on all of the images in {flags.dataset}")
+        say(f"warning: the network was trained on all of the images in {flags.dataset}")
+        fresh = test
+    elif len(fresh) < len(test):
+        found.left_out.append(f"{len(test) - len(fresh):,} that the network was trained on")
+    return datasets.limited(
+        replace(found, splits={"test": fresh}), None if own else flags.max_images
+    )
+
+
+def _own_splits(trained: Classifier, flags: DataFlags) -> Catalog | None:
+    """If this is the training's data set, even one that has changed since."""
+    own = trained.data or {}
+    flags = replace(flags, groups=own["groups"])
+    earlier = splitting.Earlier(trained.run, flags)
+    if earlier.same_data and flags.max_images in (None, own["max_images"]):
+        return earlier.same_data
+    is_own = earlier.same_data or flags.dataset == own["dataset"]
+    if own["dataset"] == IN_MEMORY and trained.drawn and not isinstance(flags.dataset, str | dict):
+        images = catalogs.read(flags, to_test=True).splits["test"]  # by which a Dataset is known
+        is_own = is_own or len(leaks.unseen(images, trained.seen)) < len(images)
+    if not is_own:
+        return None
+    found = splitting.with_test(flags, earlier)
+    if trained.seen is None and "test" in found.drawn and not earlier.same_data:
+        raise UserError(
+            f"the data has changed since {trained.run.file} was trained, so its held-out "
+            "images cannot be told from the others: restore it, or name others with --dataset"
+        )
+    return datasets.limited(found, flags.max_images)
+
+
 def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.device) -> Any:
-    flags = held_out.data_flags(trained, given)
-    found = held_out.choose(trained, flags)
+    flags = _data_flags(trained, given)
+    found = _held_out(trained, flags)
     test, spec = found.splits["test"], trained.spec
     number = {name: n for n, name in enumerate(spec.classes)}
     if not (unknown := [name for name in found.classes if name not in number]):

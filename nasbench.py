@@ -18,7 +18,7 @@ from typing import Any
 import genotypes
 import utils
 from genotypes import Cell
-from loading import pickles, tables
+from loading import formats
 from runtime.flags import Parser
 from runtime.spaces import parse_cell, read_arch, space_of
 from utils import UserError, say
@@ -32,7 +32,7 @@ _NATS_COLUMNS = {
     "imagenet16_valid": ("ImageNet16-120", "x-valid"),
     "imagenet16_test": ("ImageNet16-120", "x-test"),
 }
-_NATS_GLOBALS = {k: x for k, x in pickles.NUMPY_GLOBALS.items() if k.endswith(("dtype", "scalar"))}
+_NATS_GLOBALS = {k: x for k, x in formats.NUMPY_GLOBALS.items() if k.endswith(("dtype", "scalar"))}
 _NATS_GLOBALS["collections.OrderedDict"] = collections.OrderedDict
 _WANTED = "use the unpacked folder NATS-tss-v1_0-3ffb9-simple, or a CSV"
 
@@ -41,7 +41,7 @@ def _unpickle(path: Path) -> Any:
     if not path.is_file():
         raise UserError(f"{path} is missing: unpack all of NATS-tss-v1_0-3ffb9-simple.tar")
     with bz2.open(path) as file:
-        return pickles.unpickle(file, path, _NATS_GLOBALS)
+        return formats.unpickle(file, path, _NATS_GLOBALS)
 
 
 def _read_nats_entry(path: Path) -> dict[str, float]:
@@ -74,7 +74,7 @@ def _percentage(text: str, where: str) -> float:
 
 
 def _read_csv(path: Path) -> dict[str, dict[str, float]]:
-    lines = tables.read(path)
+    lines = formats.read_csv(path)
     headers = [[name.lower() for name in line] for _, line in lines[:20]] or [[]]
     start = next((n for n, names in enumerate(headers) if "arch" in names), 0)  # below any title
     header, lines = headers[start], lines[start + 1 :]
@@ -84,7 +84,7 @@ def _read_csv(path: Path) -> dict[str, dict[str, float]]:
     numeric = set()  # a column in which most entries are no numbers holds remarks
     for n, name in enumerate(header):
         values = [_number(line[n]) for _, line in lines if line[n:] and line[n]]
-        if 2 * sum(map(math.isnan, values)) <= len(values) and name not in tables.INDEX_COLUMNS:
+        if 2 * sum(map(math.isnan, values)) <= len(values) and name not in formats.INDEX_COLUMNS:
             numeric.add(name)
     rows: dict[str, dict[str, float]] = {}
     for number, line in lines:
@@ -155,7 +155,7 @@ class Table:
         if path.exists():
             raise UserError(f"{path} exists already")
         cells = utils.Progress("reading the table")(self._rows, len(self._rows))
-        tables.write(path, [{"arch": cell, **self.accuracies(cell)} for cell in cells])
+        formats.write_csv(path, [{"arch": cell, **self.accuracies(cell)} for cell in cells])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -98,9 +98,9 @@ class Supernet(Fitness):
 
         with self._keeping_statistics():
             if self.flags.race:  # which is not in the papers
-                from search_extras import racing
+                from search_extras import fitnesses
 
-                return racing.race(count, len(alphas), images)[copy_of.ravel()]
+                return fitnesses.race(count, len(alphas), images)[copy_of.ravel()]
             return 100 * count(np.arange(len(alphas)), 0, images)[copy_of.ravel()] / images
 
     def decoded(self, genes: np.ndarray, stage: str) -> np.ndarray:
@@ -249,10 +249,10 @@ class SearchFlags(RunFlags):
             raise UserError("--primitives needs an operation other than none")
         if extra := self.extra():
             utils.need("search_extras/", f"--{extra}")
-            from search_extras import settings
+            from search_extras.search import check, start_from
 
-            settings.check(self)
-            self.start_from = self.start_from and settings.start_from(self)
+            check(self)
+            self.start_from = self.start_from and start_from(self)
         if (missing := set(self.primitives) - OPS.keys()) and self.needs_images:
             known = ", ".join(OPS)
             raise UserError(f"the operation {min(missing)!r} is not in operations.OPS: {known}")

@@ -235,9 +235,9 @@ def running(device: torch.device) -> Iterator[None]:
             setattr(cudnn, name, value)
         if world_size() > 1:
             need("backends/", "torchrun")
-            from backends import processes
+            from backends import devices
 
-            afterwards.enter_context(processes.group(device))
+            afterwards.enter_context(devices.group(device))
         with torch.random.fork_rng(range(torch.cuda.device_count() if on_gpu else 0)):
             yield
 

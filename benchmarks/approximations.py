@@ -16,11 +16,12 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import fitness
-import image_data
+import train_search
 import utils
-from ranking import kendall_tau
-from search_flags import SearchFlags
+from experiments.ranking import kendall_tau
+from search_extras import fitnesses
+from support import load_data
+from train_search import SearchFlags
 
 
 def answers(scorer, genes, images):
@@ -28,7 +29,7 @@ def answers(scorer, genes, images):
     rows, batches = [], list(torch.arange(images).split(scorer.batch_size))
     for one in utils.Progress("scoring")(genes, len(genes)):
         alpha = torch.from_numpy(scorer.space.decode(one, 1)).float().to(scorer.device)
-        with scorer.learner.autocast(), torch.no_grad():
+        with scorer.backend.work.autocast(), torch.no_grad():
             logits_of = scorer.backend.scorer(alpha, scorer.calibration)
             batch = scorer.valid_images.batches(batches)
             rows.append(torch.cat([logits_of(x).argmax(1) == y for x, y in batch]))
@@ -37,7 +38,7 @@ def answers(scorer, genes, images):
 
 def replay(right):
     """One race: the winner's loss in points, and tau over all and over the true lower half."""
-    raced = fitness.race(lambda who, start, stop: right[who, start:stop].sum(1), *right.shape)
+    raced = fitnesses.race(lambda who, start, stop: right[who, start:stop].sum(1), *right.shape)
     true = 100 * right.mean(1)
     lower = np.argsort(true)[: len(true) // 2]
     taus = kendall_tau(raced, true), kendall_tau(raced[lower], true[lower])
@@ -52,8 +53,8 @@ def main():
     args = parser.parse_args()
     flags = SearchFlags.resumed("train_search", {"resume": args.run, "precision": "float32"})
     device, rng = utils.choose_device(flags.gpu, flags.device), np.random.default_rng(0)
-    data = image_data.load(flags, device, flags.space, flags.train_portion)
-    scorer = fitness.SupernetFitness(flags, data, device)
+    data = load_data(flags, device, flags.space, flags.train_portion)
+    scorer = train_search.Supernet(flags, data, device)
     scorer.load_state_dict(utils.load_tensors(Path(args.run, "checkpoint.pt")))
     genes = rng.random((args.cells, *scorer.space.gene_shape))
 
@@ -69,7 +70,7 @@ def main():
     )
 
     # On a GPU that has Triton, this scores in float16.
-    rounding = fitness.SupernetFitness(replace(flags, precision="bfloat16"), data, device)
+    rounding = train_search.Supernet(replace(flags, precision="bfloat16"), data, device)
     rounding.load_state_dict(scorer.state_dict())
     images = min(2048, right.shape[1])
     exact, rounded = (

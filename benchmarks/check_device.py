@@ -33,8 +33,10 @@ import train_imagenet
 import train_search
 import utils
 from backends import check
-from runtime import machine
-from spaces import SPACES
+from runtime import run_folder
+from runtime.run_folder import read_history
+from runtime.spaces import SPACES
+from runtime.training import Work
 
 LEARNING = "last loss over first"
 RESERVE = 60  # seconds; a step is meant to take less on a GPU
@@ -47,7 +49,7 @@ def network(device, kind, width, depth, sides, **more):
         net, more["gene_shape"] = SPACES[kind].supernet(width, 10, depth), SPACES[kind].gene_shape
     else:
         net = getattr(model, kind)(width, 10, depth, True, genotypes.EvNAS_A)
-    work = backends.Work(device, (3, *sides), machine.choose_dtype("auto", device), **more)
+    work = Work(device, (3, *sides), utils.choose_dtype("auto", device), **more)
     for what, error in check.errors(backends.fastest(device), net.to(device), work).items():
         yield what, error, check.LIMITS[what]
 
@@ -66,19 +68,19 @@ def pooling(device):
 
 def interrupted_and_resumed(run, folder, **settings):
     """The history of a run that is stopped after its first checkpoint, and then continued."""
-    save = utils.RunFolder.save
+    save = run_folder.RunFolder.save
 
     def save_and_stop(folder, state):
         save(folder, state)
         raise KeyboardInterrupt
 
     with (
-        mock.patch.object(utils.RunFolder, "save", save_and_stop),
+        mock.patch.object(run_folder.RunFolder, "save", save_and_stop),
         contextlib.suppress(KeyboardInterrupt),
     ):
         run(save=folder, **settings)
     run(resume=folder)
-    return utils.read_history(Path(folder))
+    return read_history(Path(folder))
 
 
 def whole_run(run, settings, fallbacks=0):
@@ -91,7 +93,7 @@ def whole_run(run, settings, fallbacks=0):
         run(save=f"{folder}/whole", **settings)
         notes = [line for line in said.getvalue().splitlines() if line.startswith("note:")]
         resumed = interrupted_and_resumed(run, f"{folder}/resumed", **settings)
-        whole = utils.read_history(Path(folder, "whole"))
+        whole = read_history(Path(folder, "whole"))
         a, b = (utils.load_tensors(path) for path in Path(folder).glob("*/checkpoint.pt"))
     for note in notes:
         print(f"       {note}")
@@ -120,7 +122,7 @@ def two_processes(device, settings):
         settings = settings | {"device": device.type, "save": folder}
         command += [f"--{name}={value}" for name, value in settings.items()]
         said = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-        history = utils.read_history(Path(folder))
+        history = read_history(Path(folder))
     yield "unexpected notes", said.count("note:"), 1
     yield LEARNING, history[-1]["loss"] / history[0]["loss"], 1
 

@@ -23,12 +23,12 @@ from torch.utils._pytree import tree_leaves
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import backends
-import fitness
 import genotypes
-import image_data
-import trainer
-from search_flags import SearchFlags
+import train_final
+import train_search
+from runtime import batches
 from train_imagenet import ImageNetFlags
+from train_search import SearchFlags
 
 GPU = torch.device("cuda", 0)
 CIFAR = 60_000 * 3 * 32 * 32  # bytes, which stay on the device
@@ -135,7 +135,7 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
     }
     imagenet = "imagenet" in command
     classes, side = (1000, 224) if imagenet else (10, 32)
-    spec = image_data.Spec([*map(str, range(classes))], (3, side, side), [0] * 3, [1] * 3)
+    spec = batches.Spec([*map(str, range(classes))], (3, side, side), [0] * 3, [1] * 3)
     data = image_data.Data(spec, dict.fromkeys(("train", "val", "test"), Noise(10_000, spec)), "")
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(None))  # an epoch here has one batch
@@ -144,18 +144,18 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
         if "search" in command:
             flags = SearchFlags.resolve(SearchFlags.parse(None, command.split()[1:]))
             flags.precision = precision
-            run = fitness.SupernetFitness(flags, data, GPU)
+            run = train_search.Supernet(flags, data, GPU)
             run.train_epoch(np.zeros((1, *run.space.gene_shape)), 0)
-            with torch.no_grad(), run.learner.autocast():
+            with torch.no_grad(), run.backend.work.autocast():
                 alpha = torch.empty(run.space.gene_shape, device=GPU)
                 # Calibration takes its images 16 at a time, so more of them need no more memory.
                 scorer = run.backend.scorer(alpha, run.calibration[:16])
                 images, _ = next(data.splits["val"].batches([range(run.batch_size)]))
                 (traced(scorer) if run.backend.fuses else scorer)(images)
         else:
-            kind = ImageNetFlags if imagenet else trainer.TrainFlags
+            kind = ImageNetFlags if imagenet else train_final.TrainFlags
             flags = kind.resolve({"arch": str(genotypes.EvNAS_A), "precision": precision})
-            run = trainer.Trainer(flags, data, GPU)
+            run = train_final.Trainer(flags, data, GPU)
             run.train_epoch(1)
             traced(run.learner.rehearsal)()
     held = 2 * sum(p.numel() * 4 for p in run.net.parameters()) + CIFAR * (not imagenet)

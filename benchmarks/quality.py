@@ -17,7 +17,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import nasbench
 import utils
-from spaces import NB201, Sizes
+from runtime.spaces import NB201
+from search_extras import fitnesses
+from search_extras.sizes import Sizes
 from train_search import search
 
 COLUMNS = ["cifar10_test", "cifar100_test", "imagenet16_test"]
@@ -32,7 +34,7 @@ def main():
     parser.add_argument("--save", type=Path, default=Path("runs/quality"))
     args = parser.parse_args()
     table, sizes = nasbench.Table(args.table), Sizes(NB201, 10, (3, 32, 32))
-    params = {str(cell): sizes(NB201.encode(cell))[0] / 1e6 for cell in table.cells()}
+    params = {str(cell): sizes(fitnesses.encode(NB201, cell))[0] / 1e6 for cell in table.cells()}
 
     def pick(name, seed, **settings):
         folder = args.save / name / str(seed)

@@ -30,19 +30,20 @@ from PIL import Image
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import baseline
-import fitness
 import genotypes
-import image_data
-import image_stream
 import model
 import novelty
+import train_final
 import train_search
-import trainer
 import utils
-from flags import DataFlags
-from search_flags import SearchFlags
-from spaces import SPACES
+from loading import image_stream
+from runtime import batches
+from runtime.flags import DataFlags
+from runtime.spaces import SPACES
+from search_extras import fitnesses
+from support import load_data
 from train_imagenet import ImageNetFlags
+from train_search import SearchFlags
 
 SECTIONS = ["darts", "nb201", "final", "small", "generation", "loader", "scaling"]
 # The cell that --preset fast finds.
@@ -77,22 +78,22 @@ class Setup:
         return np.array(times)
 
     def data(self, train, val=2):
-        spec = image_data.Spec([*"0123456789"], (3, 32, 32), [0.5] * 3, [0.25] * 3)
+        spec = batches.Spec([*"0123456789"], (3, 32, 32), [0.5] * 3, [0.25] * 3)
         splits = {
-            name: image_data.Images(*noise(count), spec, self.device)
+            name: batches.Split(*noise(count), spec, self.device)
             for name, count in (("train", train), ("val", val))
         }
         return image_data.Data(spec, splits, "")
 
     def fitness(self, space, train, val, **settings):
         flags = SearchFlags.resolve({"space": space} | self.supernet | settings)
-        return fitness.SupernetFitness(flags, self.data(train, val), self.device)
+        return train_search.Supernet(flags, self.data(train, val), self.device)
 
     def final_flags(self, kind="final"):
         if kind == "small":
             size = {"arch": str(SMALL), "init_channels": 8, "num_cells": 1}
-            return trainer.TrainFlags.resolve(size, space="nb201")
-        return trainer.TrainFlags.resolve(self.supernet | {"arch": str(genotypes.EvNAS_A)})
+            return train_final.TrainFlags.resolve(size, space="nb201")
+        return train_final.TrainFlags.resolve(self.supernet | {"arch": str(genotypes.EvNAS_A)})
 
     def plain(self, kind):
         """The baseline's network, and what it takes after the images."""
@@ -218,7 +219,7 @@ def our_training(setup, kind, batch_size, precision="auto"):
     if kind not in SPACES:
         flags = setup.final_flags(kind)
         flags.batch_size, flags.precision = batch_size, precision
-        run = trainer.Trainer(flags, setup.data(images), setup.device)
+        run = train_final.Trainer(flags, setup.data(images), setup.device)
         arguments = [flags.epochs // 2]
     else:
         run = setup.fitness(kind, images, 2, batch_size=batch_size, precision=precision)
@@ -268,7 +269,7 @@ def loading_seconds(setup, count, streamed):
                 pass
 
         return setup.seconds(
-            stream if streamed else lambda: image_data.load(flags, setup.device, "darts")
+            stream if streamed else lambda: load_data(flags, setup.device, "darts")
         )
 
 
@@ -280,7 +281,7 @@ def loader_rates(setup, folder, ours):
         flags = ImageNetFlags.resolve({"dataset": folder})
         images = image_stream.load(flags, setup.device, 2).splits["train"]
         batches = list(torch.randperm(len(images)).split(32))
-        augmentation = image_data.Augmentation(True, 0)
+        augmentation = batches.Augmentation(True, 0)
         work = setup.seconds(lambda: [0 for _ in images.batches(batches, augmentation)], 4)
     else:
         recipe = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
@@ -368,7 +369,7 @@ def generation(setup, score, train):
         used.extend([stop - start] * len(who))
         return np.zeros(len(who))
 
-    fitness.race(count, 50, 25_000)
+    fitnesses.race(count, 50, 25_000)
     calibration = np.median(alone(calibration_seconds, setup)[0])
     an_image = 1 / np.median(score[1]) - calibration / setup.images
     ours = 25_000 / np.median(train[1]) + sum(used) * an_image + len(used) * calibration

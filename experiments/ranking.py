@@ -33,8 +33,10 @@ def compare(fitness: np.ndarray, params: np.ndarray, truth: np.ndarray) -> dict[
     return dict(zip(("fitness", "parameter count", "difference"), rows, strict=True))
 
 
-def measure(flags: SearchFlags, run: Any, cells: list[Cell]) -> tuple[np.ndarray, np.ndarray]:
-    """The cells' fitness, as a search would give it from where `run` ended, and parameter counts."""
+def fitness_and_size(
+    flags: SearchFlags, run: Any, cells: list[Cell]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The cells' fitness, as a search gives it from where `run` ended, and parameter counts."""
     device = utils.choose_device(flags.gpu, flags.device)
     with utils.running(device):
         data = flags.load_data(device, run.splits(flags) if run else None)

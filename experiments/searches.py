@@ -166,6 +166,8 @@ class Searches(series.Experiment):
             if flags.fitness == "supernet":  # it is the fitness as a search leaves it
                 self.once(search, folder, settings)
                 run = open_run(folder)
-            for name, taus in ranking.compare(*ranking.measure(flags, run, cells), truth).items():
+            for name, taus in ranking.compare(
+                *ranking.fitness_and_size(flags, run, cells), truth
+            ).items():
                 figures = dict(zip(("tau", "95 % from", "to"), taus, strict=True))
                 self.record(f"{name}, {len(cells)} cells", seed, "", figures)

@@ -13,8 +13,8 @@ import numpy as np
 
 import utils
 import visualize
-from loading import catalogs, tables
-from loading.earlier_splits import Earlier
+from loading import catalogs, formats
+from loading.splitting import Earlier
 from runtime import run_folder
 from runtime.flags import DataFlags, RunFlags, Settings
 from train_final import TrainFlags
@@ -147,7 +147,7 @@ class Experiment:
 
     def _write_table(self) -> str:
         """As far as the runs have come."""
-        tables.write(self.folder / "runs.csv", self.runs)
+        formats.write_csv(self.folder / "runs.csv", self.runs)
         names = [name for run in self.runs for name in (run["label"], *run)]
         legend = "".join(
             f"\n- {markdown(x)}: {_LEGEND[x]}" for x in dict.fromkeys(names) if x in _LEGEND

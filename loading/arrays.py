@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loading import naming, tree
-from loading.found import Found
+from loading.naming import Found
 from runtime.datasets import rows
 from utils import UserError
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import genotypes
 import utils
 from genotypes import Cell
-from loading import pickles, tables
+from loading import formats
 from runtime.spaces import Arch, parse_cell
 from utils import UserError
 
@@ -84,8 +84,8 @@ def _from_file(path: Path, choice: str | None) -> Cell:
             raise UserError(f"{path} is too large for a cell's file: the limit is 32 MB")
         if start.startswith(b"\x80"):  # how a pickle begins, and no text does
             allowed = {"genotypes.Genotype": genotypes.Genotype, "builtins.range": range}
-            return _choose([str(pickles.unpickle(file, path, allowed))], number, path)
-    text = tables.read_text(path)
+            return _choose([str(formats.unpickle(file, path, allowed))], number, path)
+    text = formats.read_text(path)
     if choice and number is None:
         if choice not in (cells := _assigned(text)):
             raise UserError(f"{path} has no cell {choice}; it has {', '.join(cells) or 'no names'}")

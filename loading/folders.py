@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from loading import arrays, labels, naming, tree
-from loading.found import Found, Reading
+from loading.naming import Found, Reading
 from loading.tree import Folder, is_image
 from utils import UserError
 

@@ -8,7 +8,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from loading import naming, tables, tree
+from loading import formats, naming, tree
 from utils import UserError
 
 _LABEL_COLUMNS = """label labels class classid classname category target y
@@ -89,7 +89,7 @@ def _image_column(
     def merit(n: int) -> tuple[bool, int, bool]:
         names = set(filter(images.matching, {_key(row[n]) for row in rows}))
         numbers = all(name.isdecimal() for name in names)
-        return not numbers, len(names), header[n].lower() not in tables.INDEX_COLUMNS
+        return not numbers, len(names), header[n].lower() not in formats.INDEX_COLUMNS
 
     first, *others = sorted(range(len(header)), key=merit, reverse=True)
     if not merit(first)[1]:
@@ -125,9 +125,11 @@ def _label_column(path: Path, columns: dict[int, str], known: set[str]) -> int |
     return found[0] if found else None
 
 
-def _header(path: Path, images: Images) -> tuple[list[str], list[tables.Line]]:
+def _header(path: Path, images: Images) -> tuple[list[str], list[formats.Line]]:
     """And the lines below it. Above it there may be a title; or there may be no header."""
-    lines = list(itertools.dropwhile(lambda line: sum(map(bool, line[1])) < 2, tables.read(path)))
+    lines = list(
+        itertools.dropwhile(lambda line: sum(map(bool, line[1])) < 2, formats.read_csv(path))
+    )
     first = lines[0][1] if lines else []
     if any(_key(x) in images.named or (tree.is_image(x) and images.matching(x)) for x in first):
         return [f"column {n + 1}" for n in range(len(first))], lines
@@ -182,7 +184,7 @@ class Tables:
                 number, text = lines[0][0], ", ".join(lines[0][1])[:200]
                 reading.unmatched = f"{path} names none of the images; line {number} is {text}"
             return []
-        columns = {n: x for n, x in enumerate(header) if x.lower() not in tables.INDEX_COLUMNS}
+        columns = {n: x for n, x in enumerate(header) if x.lower() not in formats.INDEX_COLUMNS}
         columns = {n: _plain(name) for n, name in columns.items() if n != image_column}
         group = {name: n for n, name in columns.items() if name}.get(_plain(reading.groups or ""))
         columns = {n: name for n, name in columns.items() if n != group}
@@ -245,7 +247,7 @@ class Tables:
 
 def annotated(folder: tree.Folder, path: Path) -> tuple[list[str], list[str]]:
     """Tiny ImageNet's val/: each line of its annotations begins with an image and its class."""
-    images, lines = Images(folder), tables.read(path)
+    images, lines = Images(folder), formats.read_csv(path)
     folder.tables.append(path)
     folder.reading.notes.append(f"labels: {path}")
     said = {images.find(x[0], "", f"{path}, line {n}"): x[1] for n, x in lines if len(x) > 1}

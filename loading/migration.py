@@ -21,7 +21,7 @@ import numpy as np
 from loading import (
     arrays,
     catalogs,
-    earlier_splits,
+    splitting,
     image_files,
     labels,
     leaks,
@@ -29,8 +29,7 @@ from loading import (
     torch_datasets,
     tree,
 )
-from loading.found import Found, Reading
-from loading.naming import SPLITS
+from loading.naming import SPLITS, Found, Reading
 from runtime import datasets
 from runtime.datasets import Catalog, Source, Use, first_of_each_class, shuffled
 from runtime.flags import DataFlags, Settings
@@ -81,7 +80,7 @@ class ReleasedRun(Run):
         # Which a fine-tuning of 0.3 did after all else. Its checkpoint may be rewritten already.
         if state.get("leaves_out_seen", state.get("format") == FORMAT):
             found.splits["test"] = leaks.unseen(found.splits["test"], state["seen"])
-        today = earlier_splits.as_listed_today(flags)
+        today = splitting.as_listed_today(flags)
         return replace(found, listing=today.listing if today else "", stored=True).within(None)
 
 
@@ -174,27 +173,14 @@ class _TablesOf02(labels.Tables):
         pass
 
 
-def _folder_of_0_1(root: Path) -> Found:
-    def visible(folder: Path) -> list[Path]:
-        hidden = ".", "__MACOSX", "@eaDir"
-        entries = (path for path in folder.iterdir() if not path.name.startswith(hidden))
-        return sorted(entries, key=lambda path: tree.text(path.name))
-
-    def folders(folder: Path) -> list[Path]:
-        return list(filter(Path.is_dir, visible(folder)))
-
-    def images(path: Path) -> list[str]:
-        if path.is_dir():
-            return [image for inner in visible(path) for image in images(inner)]
-        return [path.relative_to(root).as_posix()] if tree.is_image(path.name) else []
-
-    splits = {SPLITS[p.name.lower()]: p for p in folders(root) if p.name.lower() in SPLITS}
-    if "train" not in splits or (len(splits) < len(folders(root)) and not folders(splits["train"])):
+def _folder_of_0_1(path: Path) -> Found:
+    root, found = tree.Folder(path), Found(path)
+    splits = {SPLITS[one.name.lower()]: one for one in root.folders if one.name.lower() in SPLITS}
+    if "train" not in splits or (len(splits) < len(root.folders) and not splits["train"].folders):
         splits = {"train": root}
-    found = Found(root)
     for split, folder in splits.items():
-        pairs = [(name, tree.text(one.name)) for one in folders(folder) for name in images(one)]
-        found.splits[split] = [name for name, _ in pairs], [label for _, label in pairs]
+        names = root.names([image for one in folder.folders for image in one.images])
+        found.splits[split] = names, [one.name for one in folder.folders for _ in one.images]
     return found
 
 

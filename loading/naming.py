@@ -1,6 +1,7 @@
-"""How people name their splits."""
+"""What the readers of data sets share: what they find, and how people name their splits."""
 
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -12,6 +13,30 @@ _SPELLINGS = {
     "eval": "eval|evaluation",
 }
 _FILLER = "sets?|data|dataset|images?|imgs?|files|split|seg"  # as in trainset and seg_train
+
+
+@dataclass
+class Found:
+    """A data set as it lies on disk."""
+
+    origin: Any  # its folder, or its arrays by name
+    splits: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # images' names, and labels
+    left_out: list[str] = field(default_factory=list)  # for the opening summary
+    scale: str | None = None  # of arrays: see arrays.on_scale
+    notes: list[str] = field(default_factory=list)  # where the labels came from
+    groups: dict[str, Any] = field(default_factory=dict)  # by split, each image's; "" is none
+    classes: Any = None  # the names of the labels 0, 1, ..., if they have any
+
+
+@dataclass
+class Reading:
+    """What the readers of one folder share."""
+
+    groups: str | None = None  # as the flag
+    tables: Any = None  # a labels.Tables
+    notes: list[str] = field(default_factory=list)
+    group_of: dict[str, str] = field(default_factory=dict)  # by an image's path
+    unmatched: str = ""  # about a table that labels no image
 
 
 def words(name: str) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import utils
-from loading import arrays, catalogs, image_files, leaks, named_sets, splitting, summary
+from loading import arrays, catalogs, image_files, leaks, splitting, summary
 from runtime import datasets
 from runtime.batches import as_float
 from runtime.datasets import Catalog, Data, Source, Use
@@ -78,8 +78,8 @@ def _outlines(images: Source) -> list[Tensor]:
 def dimensions(flags: DataFlags, side: int | None = None) -> tuple[int, tuple[int, ...]]:
     """The number of classes and the images' shape in train_final.py, from as little as tells."""
     if flags.named_set:
-        classes, own = named_sets.SIZES[flags.dataset]
-        return classes, (1 if flags.dataset in named_sets.GREY else 3, side or own, side or own)
+        classes, own = catalogs.SIZES[flags.dataset]
+        return classes, (1 if flags.dataset in catalogs.GREY else 3, side or own, side or own)
     found = datasets.limited(splitting.with_test(flags), flags.max_images)
     return len(found.classes), shape_for(_outlines(found.splits["train"]), side)
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
-from loading.found import Found
-from loading.naming import SPLITS
+from loading.naming import SPLITS, Found
 from runtime.datasets import rows
 from utils import UserError
 
@@ -22,7 +21,7 @@ class _ImagesOf:
         return self.dataset[n][0]
 
 
-def origin(dataset: Any) -> dict[str, _ImagesOf]:
+def dataset_origin(dataset: Any) -> dict[str, _ImagesOf]:
     """Of a map-style Dataset of (image, label), or a dict of them by split name."""
     datasets = dataset if isinstance(dataset, dict) else {"train": dataset}
     if not datasets or datasets.keys() - SPLITS.keys():
@@ -32,7 +31,7 @@ def origin(dataset: Any) -> dict[str, _ImagesOf]:
 
 def as_labelled(dataset: Any) -> Found:
     """With the labels as they come, and any `classes` of the first Dataset."""
-    found = Found(origin(dataset))
+    found = Found(dataset_origin(dataset))
     for split, images in found.origin.items():
         labels = np.array([np.asarray(images.dataset[n][1]) for n in range(len(images.dataset))])
         found.splits[split] = rows(split, len(labels)), labels
@@ -42,7 +41,7 @@ def as_labelled(dataset: Any) -> Found:
     return found
 
 
-def read(dataset: Any) -> Found:
+def from_dataset(dataset: Any) -> Found:
     found = as_labelled(dataset)
     parts = {split: (found.origin[split].dataset, y) for split, (_, y) in found.splits.items()}
     if all(y.dtype.kind in "iu" and y.ndim == 1 and len(y) for _, y in parts.values()):

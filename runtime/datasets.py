@@ -231,9 +231,9 @@ def open_named(name: str, root: Path) -> Catalog:
             train, test, names = _shapes() if name == "shapes" else _cifar(name, root)
         else:
             utils.need("loading/", f"--dataset {name}")
-            from loading import named_sets
+            from loading import catalogs
 
-            train, test, names = named_sets.read(name, root)
+            train, test, names = catalogs.named_arrays(name, root)
     origin, values, splits = {"train": train[0], "test": test[0]}, np.unique(train[1]), {}
     for split, labels in ("train", train[1]), ("test", test[1]):
         numbers, no_groups = np.searchsorted(values, labels), np.full(len(labels), "", object)

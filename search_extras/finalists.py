@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import networks
+import utils
 from runtime.searches import Member
+from search_extras import designs
 from search_extras.trials import Trials
+from utils import say
 
 
 class Round(NamedTuple):
@@ -82,3 +87,22 @@ def _winner(best: Member, trials: Trials) -> tuple[Member, str]:
         f"The winner is {name}. Another was {lead:.1f} points ahead of it, "
         f"but a lead of under {margin:.1f} points may be luck."
     )
+
+
+def _network(member: Member) -> str:
+    """Its validation accuracy, its size and what it is."""
+    params, madds = (utils.millions(member[name]) for name in ("params", "madds"))
+    what = networks.describe(member.cell, member.training)
+    return f"{member['val_top1']:.1f} %, with {params} parameters and {madds} MACs\n    {what}"
+
+
+def report(result: dict[str, Any], folder: Path) -> None:
+    winner, *others = map(Member.read, result["finalists"])
+    say("\nValidation accuracy after a short training:")
+    say(f"  the winner: {_network(winner)}")
+    for plain in filter(designs.is_plain_cnn, others):
+        say(f"  a plain CNN: {_network(plain)}")
+    longest = [m for m in others if m["seeds"] == winner["seeds"] and not designs.is_plain_cnn(m)]
+    for member in longest[:2]:
+        say(f"  a runner-up: {_network(member)}")
+    say(f"{result['verdict']}\nAll the finalists are in {folder / 'result.json'}.")

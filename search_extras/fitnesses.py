@@ -1,7 +1,7 @@
-"""The fitnesses that need no supernet: a user's function of a cell, and proxy.py's."""
+"""Other ways to score: a user's function of a cell, proxy.py's formula, and a race."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,13 +16,14 @@ from runtime.datasets import Data
 from runtime.searches import Fitness, Member
 from runtime.spaces import Space
 from runtime.training import Work, backend_for
-from search_extras import proxy, sharing
+from search_extras import proxy
 from utils import DeadEnd, UserError
 
 if TYPE_CHECKING:
     from train_search import SearchFlags
 
 _PROXY_IMAGES, _PROXY_SIDE = 16, 16
+_RACE_START, _RACE_LEAST = 1 / 24, 1024  # of the validation set; images
 
 
 def make(flags: "SearchFlags", data: Data, device: torch.device) -> Fitness:
@@ -105,9 +106,9 @@ class ProxyFitness(CellFitness):
         images, self.labels = next(train.batches([torch.from_numpy(chosen)]))
         self.images = F.avg_pool2d(images, max(1, min(images.shape[2:]) // _PROXY_SIDE))
         # Each cell has a network of its own, so all operations are checked before the first.
-        self.work = Work(device, self.images.shape[1:])
+        work = Work(device, self.images.shape[1:])
         for cell in _with_every_operation(self.space):
-            self.backend = backend_for(self._network(cell), self.work, flags.backend)
+            self.backend = backend_for(self._network(cell), work, flags.backend)
 
     def _network(self, cell: Cell) -> nn.Module:
         flags, classes, channels = self.flags, len(self.spec.classes), self.spec.shape[0]
@@ -115,8 +116,7 @@ class ProxyFitness(CellFitness):
         return self.space.network(flags.init_channels, classes, flags.depth, False, cell, channels)
 
     def _measure(self, cell: Cell) -> Tensor:
-        with sharing.alone():
-            backend = backend_for(self._network(cell), self.work, self.flags.backend)
+        backend = type(self.backend)(self._network(cell), self.backend.work)
         images = self.images.to(memory_format=backend.layout)
         return proxy.proxy_fitness(backend.network(), images, self.labels)
 
@@ -132,3 +132,28 @@ def _with_every_operation(space: Space) -> Iterator[Cell]:
             yield Genotype(entries, nodes, entries, nodes)
         else:
             yield Genotype201(tuple(ops))
+
+
+def race(
+    count_correct: Callable[[np.ndarray, int, int], np.ndarray], candidates: int, images: int
+) -> np.ndarray:
+    """Accuracies by successive halving: score all, keep the better half, double the images.
+
+    count_correct(who, start, stop) scores some candidates on a range of the images. The last two
+    see them all. One who leaves keeps the accuracy it had, capped below those who went on.
+    """
+    correct, accuracy = np.zeros(candidates), np.zeros(candidates)
+    running, rounds = np.arange(candidates), []
+    seen, stop = 0, max(_RACE_LEAST, round(images * _RACE_START))
+    while seen < images:
+        stop = images if len(running) <= 2 else min(stop, images)
+        correct[running] += count_correct(running, seen, stop)
+        accuracy[running] = 100 * correct[running] / stop
+        seen, stop = stop, 2 * stop
+        if seen < images:
+            ranked = running[np.argsort(-correct[running], kind="stable")]
+            running, leaving = np.split(ranked, [-(-len(ranked) // 2)])
+            rounds.append((running, leaving))
+    for stayed, left in reversed(rounds):
+        accuracy[left] -= max(0, accuracy[left].max() - accuracy[stayed].min() + 1e-6)
+    return accuracy

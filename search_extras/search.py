@@ -3,7 +3,8 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,17 +12,61 @@ import genotypes
 import novelty
 import utils
 from genotypes import Cell
+from operations import OPS
 from runtime import run_folder, searches
 from runtime.flags import Settings
 from runtime.searches import OBJECTIVES, Member, Search, Training
-from search_extras import fitnesses, report, settings, shortlist
+from runtime.spaces import read_arch
+from search_extras import fitnesses, shortlist
 from search_extras.fitnesses import CellFitness
 from search_extras.sizes import Sizes
 from utils import UserError, say
 
+if TYPE_CHECKING:
+    from train_search import SearchFlags
+
 _COSTS = ("params", "madds", "latency")
 _RESULT_KEYS = """format genotype fitness front finalists verdict folder training
     steps seeds val_loss val_top1 val_deviation""".split()
+
+
+def _needs_sizes(flags: "SearchFlags") -> bool:
+    asked = {"params", "madds", "latency"}.intersection(flags.objectives)
+    return bool(asked or flags.max_params or flags.max_madds)
+
+
+def check(flags: "SearchFlags") -> None:
+    names = [x for x in (flags.fitness, *flags.objectives) if isinstance(x, str)]
+    if missing := [name for name in names if name.endswith("()")]:
+        raise UserError(f"that run used the function {missing[0]}: pass it again, from Python")
+    if not flags.objectives or not all(x in OBJECTIVES or callable(x) for x in flags.objectives):
+        text = " ".join(map(str, flags.objectives))
+        raise UserError(f"--objectives takes {', '.join(OBJECTIVES)}, not {text!r}")
+    sized = flags.final_channels or flags.final_layers or flags.final_num_cells
+    if flags.final_network == "any" and sized:
+        raise UserError("--final_network any chooses the size: leave out the other --final flags")
+    if flags.race and flags.chosen_fitness != "supernet":
+        raise UserError("--race needs --fitness supernet")
+    if (unknown := set(flags.primitives) - OPS.keys()) and _needs_sizes(flags):
+        raise UserError(f"the operation {min(unknown)!r} is not in operations.OPS: it has no size")
+    if flags.finalists:
+        utils.need("networks/", "--finalists")
+    if flags.table:
+        utils.need("nasbench.py", "--table")
+        utils.need("loading/", "--table")
+    if "latency" in flags.objectives:
+        utils.need("backends/", "--objectives latency")
+
+
+def start_from(flags: "SearchFlags") -> list[str]:
+    """The text of each of that flag's cells."""
+    one = isinstance(flags.start_from, str | Path | Cell)
+    cells = [read_arch(arch).cell for arch in ([flags.start_from] if one else flags.start_from)]
+    if len(cells) > flags.pop_size:
+        raise UserError(f"--start_from has more cells than --pop_size {flags.pop_size}")
+    for cell in cells:
+        fitnesses.encode(flags.search_space, cell)
+    return list(map(str, cells))
 
 
 class ExtendedSearch(Search):
@@ -37,7 +82,7 @@ class ExtendedSearch(Search):
         self.known = [
             fitnesses.encode(self.space, Member(text, {}).cell) for text in flags.start_from or []
         ]
-        if settings.needs_sizes(flags):
+        if _needs_sizes(flags):
             self.sizes = Sizes(self.space, *self._dimensions())
         self.limits = np.array([flags.max_params or np.inf, flags.max_madds or np.inf]) * 1e6
         # A whole network's width is fitted to the limits, whatever its cell.
@@ -239,14 +284,35 @@ class ExtendedSearch(Search):
         return {name: x for name, x in carried.items() if name not in ("dataset", "data", "gpu")}
 
     def listing(self, front: list[dict[str, Any]]) -> str:
-        return report.table(front)
+        return _table(front)
 
     def describe(self, result: dict[str, Any]) -> None:
         if "training" in result:
-            report.networks_chosen(result, self.folder.path)
+            from search_extras import finalists
+
+            finalists.report(result, self.folder.path)
         else:
             super().describe(result)
             if "finalists" in result:
-                say(f"\nthe finalists:\n{report.table(result['finalists'])}\n{result['verdict']}")
+                say(f"\nthe finalists:\n{_table(result['finalists'])}\n{result['verdict']}")
         if self.flags.table:
             say(self.table.report(Member.read(result).cell))
+
+
+def _table(members: list[dict[str, Any]]) -> str:
+    """Numbered rows, with a column for each figure."""
+
+    def entry(name: str, value: float | None) -> str:
+        if value is None:
+            return ""
+        if name in ("params", "madds"):
+            return utils.millions(value)
+        return f"{value:.3g} ms" if name == "latency" else f"{value:.4g}"
+
+    names = list(dict.fromkeys(name for m in members for name in m if name != "genotype"))
+    rows = [["", *names]]
+    rows += [[str(n), *(entry(x, m.get(x)) for x in names)] for n, m in enumerate(members, 1)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = ["cell", *(member["genotype"] for member in members)]
+    lines = ([*map(str.rjust, row, widths), cell] for row, cell in zip(rows, cells, strict=True))
+    return "\n".join(map("  ".join, lines))

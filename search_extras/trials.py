@@ -2,14 +2,20 @@
 
 import collections
 import math
+import multiprocessing
+import os
+import signal
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.utils.data import DataLoader, Dataset
 
 import model
 import networks
@@ -20,7 +26,7 @@ from runtime.batches import Split
 from runtime.datasets import Data
 from runtime.searches import Member
 from runtime.training import Verdict
-from search_extras import designs, sharing
+from search_extras import designs
 from search_extras.designs import Designer
 from search_extras.sizes import Sizes
 from train_final import Trainer, TrainFlags
@@ -59,7 +65,7 @@ class Trials:
         # These stay to the end: the default, which must be beaten, and the plain CNN.
         self.kept = self.finalists[:1] if flags.preset == "own" or flags.chooses_network else []
         self.kept += [member for member in self.finalists if designs.is_plain_cnn(member)]
-        self.fork = madds <= _SMALL and sharing.can_fork()
+        self.fork = madds <= _SMALL and can_fork()
         _, height, width = self.train.spec.shape
         say(f"\ntraining {len(self.finalists)} {what}, on {height}x{width} pixels")
         # The back end is checked for all of them here, so that one verdict holds in every fork.
@@ -125,7 +131,7 @@ class Trials:
         steps = {member: math.ceil(share * self.steps[member]) for member in members}
         jobs = {f"{self._name(m)} {steps[m]} {n}": (m, n, steps[m]) for m in members for n in seeds}
         waiting, start = [key for key in jobs if key not in self.done], time.perf_counter()
-        for now in sharing.share_out(lambda k: self._train(*jobs[k]), waiting, self.fork):
+        for now in _share_out(lambda k: self._train(*jobs[k]), waiting, self.fork):
             self.done.update(now)
             save()
             share = sum(key in self.done for key in waiting) / len(waiting)
@@ -168,3 +174,45 @@ class Trials:
         outcomes = testing.outcomes(trainer.backend, self.val, flags.eval_batch_size or 128)
         worst = 10 * math.log(self.classes)  # stands for a training that has diverged
         return [float(np.fmin(outcomes.loss.mean(), worst)), outcomes.top(self.classes)["top1"]]
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Within this, a process of torchrun works as if there were no others."""
+    if (count := utils.world_size()) > 1:
+        os.environ["WORLD_SIZE"] = "1"
+    try:
+        yield
+    finally:
+        if count > 1:
+            os.environ["WORLD_SIZE"] = str(count)
+
+
+def can_fork() -> bool:
+    """Whether copies of this process could train side by side. None can once autograd saw a GPU."""
+    allowed = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    spare_cores = utils.world_size() == 1 and min(torch.get_num_threads(), utils.cores()) > 1
+    return allowed and spare_cores and not torch.accelerator.is_available()
+
+
+def _stop_quietly(worker: int) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or its death would hide our advice
+
+
+def _share_out(task: Callable[[str], Any], keys: list[str], fork: bool) -> Iterator[dict[str, Any]]:
+    """Yields {key: task(key)} as they get done, by a fork for each core or torchrun's processes."""
+    if fork and keys:
+        yield from DataLoader(  # its workers have one thread each, and end when we do
+            cast(Dataset[str], keys),
+            batch_size=None,
+            collate_fn=lambda key: {key: task(cast(str, key))},
+            num_workers=min(len(keys), torch.get_num_threads(), utils.cores()),
+            worker_init_fn=_stop_quietly,
+            multiprocessing_context="fork",
+        )
+        return
+    for first in range(0, len(keys), utils.world_size()):
+        mine = keys[first + utils.rank() :][:1]
+        with _alone():
+            done = {key: task(key) for key in mine}
+        yield {key: value for part in utils.gather(done) for key, value in part.items()}

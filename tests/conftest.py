@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-import named_sets
+from runtime import datasets
 from support import ROOT, SHARED, unpack_cifar
 
 os.environ["TRITON_INTERPRET"] = "1"  # the tests run Triton's kernels on the CPU
@@ -18,9 +18,9 @@ gc.set_threshold(20_000)  # each full collection walks all of torch
 def _shapes_drawn_once():
     """Drawing them takes longer than a toy run."""
     gc.freeze()  # all that has been imported, which a recording's collection then passes over
-    shapes = named_sets._shapes()
+    shapes = datasets._shapes()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(named_sets, "_shapes", lambda: copy.deepcopy(shapes))
+        patch.setattr(datasets, "_shapes", lambda: copy.deepcopy(shapes))
         yield
 
 

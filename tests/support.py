@@ -1,5 +1,6 @@
 """What the tests share: toy settings, made-up data sets and processes."""
 
+import csv
 import os
 import subprocess
 import sys
@@ -11,17 +12,44 @@ import pytest
 import torch
 from PIL import Image
 
-import utils
+from runtime import datasets
+from runtime.run_folder import read_history
+from runtime.spaces import read_arch
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 
+CPU = torch.device("cpu")
 _TOY = {"dataset": "shapes", "max_images": 40, "image_size": 8, "init_channels": 2}
 _TOY |= {"batch_size": 10, "device": "cpu"}
 SEARCH = _TOY | {"space": "nb201", "num_cells": 1, "pop_size": 3, "generations": 2}
 TRAIN = _TOY | {"layers": 3, "num_cells": 1, "epochs": 1}
 CELL_201 = "|nor_conv_3x3~0|+|none~0|nor_conv_1x1~1|+|skip_connect~0|avg_pool_3x3~1|nor_conv_3x3~2|"
+
+
+def load_data(flags, device, space, train_portion=None):
+    use = datasets.Use(space, None, train_portion, full_size=not train_portion)
+    use.needs_val = getattr(flags, "keep", None) == "best"
+    return datasets.load(flags, device, use)
+
+
+def cell_of(arch):
+    return read_arch(arch).cell
+
+
+def final_network(space, cell, classes, channels):
+    width, depth = space.final_size
+    return space.network(width, classes, depth, False, cell, channels)
+
+
+def stored_splits(folder):
+    """The names of each split's images, as a person reads them in a run's folder."""
+    splits = {}
+    with Path(folder, "splits.csv").open(encoding="utf-8-sig", newline="") as file:
+        for row in csv.DictReader(file):
+            splits.setdefault(row["split"], []).append(row["image"])
+    return splits
 
 
 def words(settings):
@@ -71,7 +99,7 @@ def wait_for(path, process):
 
 
 def populations(folder):
-    return [line["population"] for line in utils.read_history(Path(folder))]
+    return [line["population"] for line in read_history(Path(folder))]
 
 
 def weights(folder):

@@ -12,22 +12,17 @@ import torch.nn.functional as F
 from torch import nn
 
 import backends
-import folding
 import genotypes
-import kernels as released_kernels
-import learner
 import model
 import model_search
 import operations
-import utils
-from backends import Backend, Cpu, Cuda, Work, check, kernels, plan
-from flags import RunFlags
-from search_flags import SearchFlags
-from spaces import DARTS, NB201
+from backends import Cpu, Cuda, check, kernels, plan
+from runtime.spaces import DARTS, NB201
+from runtime.training import Backend, Work
 from stand_ins import Dispatched, pretend_cuda
 from support import ENVIRONMENT, ROOT, SEARCH, TRAIN, weights
 from train_final import train
-from train_search import search
+from train_search import SearchFlags, search
 
 CPU = torch.device("cpu")
 WORK = Work(CPU, (3, 16, 16))
@@ -170,7 +165,7 @@ def test_any_nodes_and_operations(seed, monkeypatch):
     net = space.supernet(8, 10, 3 if seed < 5 else 1)
     assert_like_plain(net, torch.randn(4, 3, 12, 12), 3 * torch.rand(space.gene_shape))
     pretend_cuda(monkeypatch)
-    monkeypatch.setattr(Cuda, "replayed", Backend.replayed)
+    monkeypatch.setattr(Cuda, "replayed", Cpu.replayed)
     assert check.fault(Cuda, net, Work(CPU, (3, 8, 8), gene_shape=space.gene_shape)) is None
 
 
@@ -270,35 +265,19 @@ def test_sleeping_threads_come_and_go_with_a_crowd_and_let_a_process_work_and_en
     assert crowded[0] == again[0] > alone[0] and (crowded[1], alone[1], again[1]) == (2, 3, 4)
 
 
-# The released ways into the fast paths.
-
-
 def test_calibration_averages_over_all_the_images():
     net, x = supernet(DARTS, 4), torch.randn(48, 3, 8, 8) + torch.arange(48).view(-1, 1, 1, 1)
     conv, bn = net.stem
     bn.running_mean.fill_(torch.nan)
-    folding.calibrate(net, x, torch.rand(DARTS.gene_shape))
+    model_search.calibrate(net, x, torch.rand(DARTS.gene_shape))
     torch.testing.assert_close(bn.running_mean, conv(x).mean((0, 2, 3)), atol=1e-4, rtol=1e-4)
     assert bn.momentum == 0.1
 
 
-@spaces
-def test_folded_follows_every_alpha(space):
-    net, x = learner.to_device(supernet(space, 16), CPU), torch.randn(4, 3, 8, 8)
-    alphas = 3 * torch.rand(2, *space.gene_shape)
-    folding.calibrate(net, x, alphas[0])
-    wanted, alpha = [net(x, one) for one in alphas], alphas[0].clone()
-    with folding.folded(net):
-        for n in 0, 0, 1, 0:
-            torch.testing.assert_close(net(x, alpha.copy_(alphas[n])), wanted[n], atol=1e-4, rtol=0)
-    assert "forward" not in vars(net)
-
-
-def test_a_network_stays_plain_after_accelerate_and_after_training_on_the_kernels():
-    """In the first release, both left C calls in it, which neither export nor take float64."""
+def test_a_network_stays_plain_after_training_on_the_kernels():
+    """A C call left in it would neither export nor take float64."""
     torch.manual_seed(0)
     net, x = model.NetworkCIFAR(16, 10, 3, False, genotypes.EvNAS_A), torch.randn(2, 3, 8, 8)
-    released_kernels.accelerate(net)
     Cpu(net, WORK)(x)[0].sum().backward()
     with Dispatched() as seen:
         wanted = net.eval()(x)[0]
@@ -306,33 +285,3 @@ def test_a_network_stays_plain_after_accelerate_and_after_training_on_the_kernel
     used = {id(args[1]) for op, args in seen.calls if op is torch.ops.aten.convolution.default}
     assert {id(layer.weight) for layer in convolutions} <= used  # torch sees every one of them
     torch.testing.assert_close(net.double()(x.double())[0].float(), wanted)
-
-
-@torch.no_grad()
-def test_the_released_kernels():
-    x = torch.randn(2, 16, 7, 5).contiguous(memory_format=torch.channels_last)
-    _, depthwise, pointwise, _ = operations.DilConv(16, 3, 2).op
-    conv, bias = released_kernels.Separable(depthwise, pointwise.weight, x.dtype), torch.randn(16)
-    wanted = pointwise(depthwise(x.relu()))
-    torch.testing.assert_close(conv(x.relu(), bias), wanted + bias.view(-1, 1, 1))
-    torch.testing.assert_close(conv(x.relu(), into=conv(x.relu(), 0 * bias)), 2 * wanted)
-    pools = nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(3, 1, 1, count_include_pad=False), nn.Identity()
-    assert [*map(released_kernels.pool_slot, (*pools, depthwise))] == [0, 1, 2, None]
-
-
-def test_a_learner_with_a_loss_of_the_steps_number():
-    class Split(list):
-        def batches(self, parts, augmentation):
-            return ((torch.ones(len(part), 1), part) for part in parts)
-
-    net, seen = nn.Linear(1, 1), []
-    run = learner.Learner(net, RunFlags(batch_size=4, accumulate=2, cutout_length=0), CPU)
-
-    def loss(step, images, labels):
-        seen.append(step)
-        return net(images).square().mean()
-
-    first, second = (
-        run.train_epoch(Split(range(12)), n, 0.02, loss, utils.Progress("")) for n in (0, 1)
-    )
-    assert seen == [0, 0, 1, 1, 2, 2] * 2 and second < first

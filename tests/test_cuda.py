@@ -14,24 +14,23 @@ import torch
 import torch.nn.functional as F
 
 import backends
-import fitness
 import genotypes
-import image_data
-import learner
 import model_search
 import operations
 import train_final
 import train_imagenet
+import train_search
 import utils
-from backends import Backend, Cuda, Work, merged, plan, replay
-from backends.plain import calibrate
+from backends import Cpu, Cuda, merged, plan, replay
 from check_device import interrupted_and_resumed
-from loops import scoring
-from search_flags import SearchFlags
-from spaces import DARTS, NB201
+from model_search import calibrate
+from runtime.run_folder import read_history
+from runtime.spaces import DARTS, NB201
+from runtime.training import Backend, Work
+from search_extras import fitnesses
 from stand_ins import Dispatched, Graph, pretend_cuda
-from support import CELL_201, ENVIRONMENT, SEARCH, TRAIN, weights
-from train_search import search
+from support import CELL_201, ENVIRONMENT, SEARCH, TRAIN, load_data, weights
+from train_search import SearchFlags, search
 
 CPU = torch.device("cpu")
 spaces = pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
@@ -146,12 +145,12 @@ def trained(shared):
     net = model_search.Network201(16, 10, 5)
     net.load_state_dict(utils.load_tensors(shared / "data/nb201_supernet_cifar10.pt"))
     flags = SearchFlags.resolve({"dataset": shared / "data/imagenette_mini", "max_images": 20})
-    images = image_data.load(flags, CPU, "nb201", 0.8).splits["train"]
+    images = load_data(flags, CPU, "nb201", 0.8).splits["train"]
     return net, next(images.batches([torch.arange(8)]))[0]
 
 
 def test_both_on_a_trained_supernet(fused, trained):
-    alpha = torch.from_numpy(NB201.encode(genotypes.parse(CELL_201))).float()
+    alpha = torch.from_numpy(fitnesses.encode(NB201, genotypes.parse(CELL_201))).float()
     assert_merged_is_plain(*trained, alpha)
     assert_fused_is_plain(fused, *trained, alpha, count=1)
 
@@ -189,11 +188,11 @@ def test_how_many_operations_are_dispatched(fused, space, step, batch, monkeypat
     for name in "halves", "node", "node_201":
         monkeypatch.setattr(fused.fused_kernels, name, kernel)
     monkeypatch.setattr(backends.check, "fault", lambda *_: None)
-    monkeypatch.setattr(Cuda, "replayed", Backend.replayed)
+    monkeypatch.setattr(Cuda, "replayed", Cpu.replayed)
     run = scorer(space=space, layers=8, num_cells=5, init_channels=16, precision="float16")
     run.learner.scaler = torch.amp.GradScaler("cpu", enabled=False)  # as in bfloat16
     images, alpha, one = run.calibration[:2], torch.rand(run.space.gene_shape), torch.ones(())
-    train = partial(run.learner.step_for(run._loss, True), 0 * one, alpha, one, images)
+    train = partial(run.learner.step, 0 * one, alpha, one, images)
     logits_of = run.backend.scorer(alpha, images)
     with Dispatched() as scoring:
         logits_of(images)
@@ -206,8 +205,8 @@ def test_how_many_operations_are_dispatched(fused, space, step, batch, monkeypat
 
 def scorer(**settings):
     flags = SearchFlags.resolve(SEARCH | {"layers": 3} | settings)
-    data = image_data.load(flags, CPU, flags.space, flags.train_portion)
-    return fitness.SupernetFitness(flags, data, CPU)
+    data = load_data(flags, CPU, flags.space, flags.train_portion)
+    return train_search.Supernet(flags, data, CPU)
 
 
 # The last batch is short. From the third epoch it is replayed too.
@@ -233,14 +232,14 @@ RUNS = {
 
 def eagerly(run, settings, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Cuda, "replayed", Backend.replayed)
+        patch.setattr(Cuda, "replayed", Cpu.replayed)
         return run(**settings, save="eager")["folder"]
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_replayed_and_resumed_run_is_the_eager_one(name, monkeypatch, capsys):
     run, settings = RUNS[name]
-    monkeypatch.setattr(scoring, "_RACE_LEAST", 10)
+    monkeypatch.setattr(fitnesses, "_RACE_LEAST", 10)
     monkeypatch.setattr(backends.check, "fault", lambda *_: None)  # it has its own tests
     eager = eagerly(run, settings, monkeypatch)
     assert Graph.replays == 0
@@ -249,22 +248,20 @@ def test_a_replayed_and_resumed_run_is_the_eager_one(name, monkeypatch, capsys):
     torch.testing.assert_close(weights("replayed"), weights(eager), atol=0, rtol=0)
     for key in "loss", "population", "top1":
         assert [line.get(key) for line in history] == [
-            line.get(key) for line in utils.read_history(Path(eager))
+            line.get(key) for line in read_history(Path(eager))
         ]
 
 
 def test_the_stand_in_catches_a_rate_passed_as_a_float(monkeypatch):
-    def step_for(self, loss_of, replay, right=learner.Learner.step_for):
-        step = right(self, loss_of, False)
-        baked = self.backend.replayed(lambda *inputs: step(rates[-1], *inputs))
-        replayed = self._built.setdefault("baked", baked)
-        return lambda rate, *inputs: rates.append(float(rate)) or replayed(*inputs)
+    def step_of(backend, learner, rehearsal):
+        baked = backend.replayed(lambda *inputs: learner.step(rates[-1], *inputs))
+        return lambda rate, *inputs: rates.append(float(rate)) or baked(*inputs)
 
     rates = []
     run, settings = train_final.train, TRAIN | {"arch": CELL_201, "epochs": 2}
-    monkeypatch.setattr(learner.Learner, "step_for", step_for)
+    monkeypatch.setattr(Cuda, "step_of", step_of)
     eager, replayed = eagerly(run, settings, monkeypatch), run(**settings)["folder"]
-    first, second = (utils.read_history(Path(folder)) for folder in (eager, replayed))
+    first, second = (read_history(Path(folder)) for folder in (eager, replayed))
     assert first[0]["loss"] == second[0]["loss"]  # the rate has not changed yet
     assert error(*(weights(folder)["classifier.weight"] for folder in (replayed, eager))) > 1e-3
 
@@ -275,10 +272,11 @@ def test_the_all_reduce_stays_outside_the_recording(monkeypatch):
         return x.mul_(2)
 
     for name, stand_in in ("world_size", lambda: 2), ("total", total), ("copy_from_main", list):
-        monkeypatch.setattr(f"parallel.{name}", stand_in)
-    monkeypatch.setattr("parallel.gather", lambda value: [value] * 2)
-    for name in "process_group", "main_first":
-        monkeypatch.setattr(f"parallel.{name}", contextlib.nullcontext)
+        monkeypatch.setattr(utils, name, stand_in)
+    monkeypatch.setattr(utils, "gather", lambda value: [value] * 2)
+    monkeypatch.setenv("RANK", "0")
+    for name in "backends.devices.group", "utils.main_first":
+        monkeypatch.setattr(name, contextlib.nullcontext)
     # Steps of 10 and of 9 images both give the first process 5, but divide the loss differently.
     settings, reduced = TRAIN | {"arch": CELL_201, "max_images": 39, "epochs": 2}, []
     eager, calls = eagerly(train_final.train, settings, monkeypatch), len(reduced)
@@ -306,7 +304,7 @@ def test_what_triton_cannot_take_is_scored_by_torch(case, fused, monkeypatch, ca
     assert type(ours.backend) is Cuda and ours.backend.fuses == (case == "Triton")
     Graph.replays, images = 0, plain.calibration
     for alpha in 3 * torch.rand(4, 6, 5):
-        with torch.no_grad(), ours.learner.autocast():
+        with torch.no_grad(), ours.backend.work.autocast():
             logits = ours.backend.scorer(alpha, images)(images[:4])
     assert Graph.replays >= 2 and ("note:" in capsys.readouterr().out) == (case == "no Triton")
     assert error(logits, plain.backend.scorer(alpha, images)(images[:4])) < 0.02
@@ -396,4 +394,6 @@ def test_a_gpu_that_is_listed_but_unusable(cause, monkeypatch, capsys):
             assert utils.choose_device(gpu, None) == CPU
             (line,) = capsys.readouterr().out.splitlines()
             assert cause[:17] in line and "using the CPU" in line
-    assert not torch.backends.cudnn.benchmark
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(utils.UserError, match=cause[:10].replace("out of mem", "no free mem")):
+        utils.choose_device(None, None)

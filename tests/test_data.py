@@ -4,24 +4,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image
-from torchvision import datasets
 
 import evaluate
-import image_data
-import image_files
 import train_final
 import train_imagenet
 import train_search
-from flags import DataFlags
-from runtime import machine
-from support import SEARCH, TRAIN, image_folder, refusal, words
+from loading import catalogs, image_files, tree
+from runtime import batches
+from runtime.flags import DataFlags
+from support import SEARCH, TRAIN, image_folder, load_data, refusal, words
 
 CPU = torch.device("cpu")
 
 
 def load(dataset, train_portion=None, **settings):
-    return image_data.load(DataFlags(dataset=dataset, **settings), CPU, "darts", train_portion)
+    return load_data(DataFlags(dataset=dataset, **settings), CPU, "darts", train_portion)
 
 
 def npz(x, y, **more):
@@ -73,7 +72,7 @@ def test_files_as_people_save_them():
     image.convert("RGBA").save("alpha.png")
     image.convert("CMYK").save("cmyk.tiff")
     image.rotate(90, expand=True).save("turned.png", exif=exif)
-    paths = image_files.image_paths(Path())
+    paths = tree.Folder(Path()).images
     assert len(paths) == 5
     for path in paths:
         assert np.array_equal(image_files.read_image(path).permute(1, 2, 0), rgb), path
@@ -93,7 +92,7 @@ def test_stray_files_accents_and_mixed_images(capsys):
     assert load("messy").fingerprint == clean.fingerprint
     Image.new("L", (300, 200)).save("messy/z/large.jpeg")
     assert load("messy", image_size=10).spec.shape == (3, 10, 10)
-    assert "10x10 pixels, 3 channels, resized from mixed sizes" in capsys.readouterr().out
+    assert "10x10 pixels, 3 channels\n  resized from mixed sizes" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -152,14 +151,14 @@ def test_augmentation_against_plain_slicing():
     padded[:, 2:10, 2:13] = x[0]
     windows = torch.stack([padded[:, i : i + 8, j : j + 11] for i in range(5) for j in range(5)])
     many = x.repeat(400, 1, 1, 1)
-    same = (image_data.crop(many, 2, black)[:, None] - windows).abs().amax((2, 3, 4)) < 1e-5
+    same = (batches.crop(many, 2, black)[:, None] - windows).abs().amax((2, 3, 4)) < 1e-5
     assert same.any(1).all() and same.any(0).all()
 
-    flipped = image_data.flip(many)
+    flipped = batches.flip(many)
     mirrored, kept = ((flipped == y).flatten(1).all(1) for y in (x.flip(3), x))
     assert (mirrored ^ kept).all() and 160 < kept.sum() < 240
 
-    holes = image_data.cutout(many, 4) == 0
+    holes = batches.cutout(many, 4) == 0
     rows, columns = holes[:, 0].any(2).sum(1), holes[:, 0].any(1).sum(1)
     assert (holes.sum((1, 2, 3)) == 2 * rows * columns).all()
     assert set(rows.tolist()) == set(columns.tolist()) == {2, 3, 4}
@@ -196,7 +195,7 @@ def with_nan():
         (empty_class, "class 'void' is empty"),
         (lambda: npz(noise(7, 8, 8), ["a"] * 6 + ["rare"]), "class 'rare' is too small"),
         (differing_splits, "class 'c' is in the test split but not in train"),
-        (with_nan, "image 7 of"),
+        (with_nan, "the image x_train[7] has NaN"),
         (lambda: npz(noise(9, 8, 8), [0, 1] * 4), "9 images and 8 labels"),
         (lambda: npz(noise(4, 8, 8), np.array([{}] * 4)), "plain arrays"),
         (lambda: image_folder("set", "a"), "only class 'a'"),
@@ -209,7 +208,7 @@ def test_bad_data_is_named_before_training(script, make, cause):
 
 def test_a_set_too_large_is_refused_with_settings_that_fit(monkeypatch):
     image_folder("set", count=20, shape=(40, 40, 3))
-    monkeypatch.setattr(machine, "memory_for_images", lambda device: 50_000)
+    monkeypatch.setattr(catalogs, "memory_for_images", lambda device=None: 50_000)
     message = refusal(train_final.main, "--dataset", "set").rstrip(".").split()
     for name in "image_size", "max_images":
         splits = load("set", **{name: int(message[message.index(f"--{name}") + 1])}).splits
@@ -246,13 +245,13 @@ def test_cifar_through_torchvision(monkeypatch):
     def offline(self):
         raise OSError("no route")
 
-    monkeypatch.setattr(datasets.CIFAR10, "download", offline)
+    monkeypatch.setattr(torchvision.datasets.CIFAR10, "download", offline)
     message = refusal(train_search.main)
     assert "cannot download" in message and "cifar-10-python.tar.gz" in message
 
-    monkeypatch.setattr(datasets.CIFAR10, "download", download)
+    monkeypatch.setattr(torchvision.datasets.CIFAR10, "download", download)
     with monkeypatch.context() as patch:
-        patch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
+        patch.setattr(torchvision.datasets.cifar, "check_integrity", lambda *_: True)
         data = load("cifar10")
     assert data.spec.classes == list("abcdefghij") and data.spec.mean[0] == 0.49139968
     assert np.array_equal(data.splits["test"].pixels.flatten(1), noise(20, 3072))

@@ -13,14 +13,14 @@ from PIL import Image
 import checkpoints
 import evaluate
 import genotypes
-import image_data
 import model
 import train_final
-import trainer
-import utils
-from flags import DataFlags
-from loops import testing
-from support import CELL_201, TRAIN, image_folder, refusal, weights
+from loading import image_files, splitting
+from runtime import batches, testing
+from runtime.datasets import Use
+from runtime.flags import DataFlags
+from runtime.run_folder import read_history
+from support import CELL_201, TRAIN, image_folder, load_data, refusal, weights
 from train_final import train
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -40,7 +40,7 @@ def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last
             found.predicted[:] = np.where(np.arange(10) < right.pop(0), found.labels, -1)
         return found
 
-    def epoch(run, original=trainer.Trainer.epoch):
+    def epoch(run, original=train_final.Trainer.epoch):
         if len(run.history) == 3 and not stops.pop():
             raise KeyboardInterrupt
         line = original(run)
@@ -51,13 +51,13 @@ def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last
         image_folder(f"set/{split}", count=count)
     right, stops, states = [3, 9, 5, 4] * 2, [1, 1, 0], []
     monkeypatch.setattr(testing, "outcomes", scripted)
-    monkeypatch.setattr(trainer.Trainer, "epoch", epoch)
+    monkeypatch.setattr(train_final.Trainer, "epoch", epoch)
     settings = SMALL | {"dataset": "set", "epochs": 4}
     with pytest.raises(KeyboardInterrupt):
         train(**settings, keep="best", save="best")
     found = train(resume="best")
     train(**settings, save="last")
-    history = utils.read_history(Path("best"))
+    history = read_history(Path("best"))
     assert [line["val_top1"] for line in history] == [30, 90, 50, 40]
     assert (found["epoch"], found["val_top1"], found["top1"]) == (2, 90, history[1]["top1"])
     torch.testing.assert_close(weights("best"), states[1], atol=0, rtol=0)
@@ -67,7 +67,7 @@ def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last
 def test_more_epochs_extend_a_finished_training():
     train(**SMALL | {"max_images": 20}, save="run")
     train_final.main(["--resume", "run", "--epochs", "2"])
-    assert [line["learning_rate"] for line in utils.read_history(Path("run"))] == pytest.approx(
+    assert [line["learning_rate"] for line in read_history(Path("run"))] == pytest.approx(
         [0.1, 0.05]
     )
 
@@ -75,9 +75,9 @@ def test_more_epochs_extend_a_finished_training():
 def test_balancing_draws_each_class_equally(monkeypatch, capsys):
     x, y, drawn = np.random.default_rng(0).random((50, 8, 8)), [0] * 40 + [1] * 10, []
     np.savez("set.npz", x=x, y=y)
-    loss = trainer.Trainer._loss
+    loss = train_final.Trainer.loss
     monkeypatch.setattr(
-        trainer.Trainer, "_loss", lambda *a: (drawn.extend(a[3].tolist()), loss(*a))[1]
+        train_final.Trainer, "loss", lambda *a: (drawn.extend(a[3].tolist()), loss(*a))[1]
     )
     train(**SMALL | {"dataset": "set.npz"}, balance_classes=True)
     assert collections.Counter(drawn) == {0: 20, 1: 20}
@@ -86,9 +86,9 @@ def test_balancing_draws_each_class_equally(monkeypatch, capsys):
 
 def test_floats_are_padded_with_their_mean_or_not_at_all():
     np.savez("set.npz", x=np.tile([-5.0, 3.0], (20, 8, 4)), y=np.arange(20) % 2)
-    images = image_data.load(DataFlags(dataset="set.npz"), CPU, "darts").splits["train"]
+    images = load_data(DataFlags(dataset="set.npz"), CPU, "darts").splits["train"]
     for crop, values in (True, {-1, 0, 1}), (False, {-1, 1}):
-        x, _ = next(images.batches([torch.arange(16)], image_data.Augmentation(False, 0, crop)))
+        x, _ = next(images.batches([torch.arange(16)], batches.Augmentation(False, 0, crop)))
         assert set(x.round(decimals=3).flatten().tolist()) == values
 
 
@@ -114,8 +114,8 @@ def test_class_figures_are_those_counted_from_predictions(capsys):
 
 def test_trained_images_are_never_tested_on_and_new_ones_all_are():
     def split(name):
-        found = image_data.open_splits(DataFlags(dataset="set"), CPU)
-        return set(found.splits[name].paths())
+        found = splitting.open_splits(DataFlags(dataset="set"), Use())
+        return set(image_files.paths(found.splits[name]))
 
     image_folder("set", "abc", 30)
     train(**SMALL | {"dataset": "set"}, save="run")
@@ -125,7 +125,8 @@ def test_trained_images_are_never_tested_on_and_new_ones_all_are():
         Image.new("RGB", (8, 8), (n, 9, 9)).save(f"set/a/00{n}.png")
         assert len(split("test") ^ held_out) <= 2
         held_out = split("test")
-    assert count_tested() == len(held_out - trained) and held_out & trained
+    assert held_out & trained  # by today's draw, which the run's own splits overrule
+    assert count_tested() == 18 + len({path for path in held_out if "/00" in path})
     shutil.copytree("set", "copy")
     assert count_tested(dataset="copy") == 18 + 8
     image_folder("new", "ac", 7, shape=(9, 9, 3))
@@ -137,7 +138,7 @@ def test_trained_images_are_never_tested_on_and_new_ones_all_are():
 def test_one_scale_for_training_testing_and_predicting(kind):
     x, y = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3)), np.arange(12) % 2
     np.savez("set.npz", x_train=x.astype(kind), y_train=y, x_test=x.astype(float), y_test=y)
-    splits = image_data.load(DataFlags(dataset="set.npz"), CPU, "darts").splits
+    splits = load_data(DataFlags(dataset="set.npz"), CPU, "darts").splits
     assert torch.equal(splits["test"].pixels, splits["train"].pixels)
     train(**SMALL | {"dataset": "set.npz"}, save="run")
     wanted = (net := checkpoints.load("run")).probabilities(x.astype(np.uint8))

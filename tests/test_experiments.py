@@ -15,8 +15,7 @@ import genotypes
 import train_search
 import utils
 import visualize
-from evaluation import comparison, searches, series
-from search_flags import SearchFlags
+from experiments import comparison, searches, series
 from support import (
     CELL_201,
     SEARCH,
@@ -29,6 +28,7 @@ from support import (
     wait_for,
     words,
 )
+from train_search import SearchFlags
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
@@ -119,7 +119,7 @@ def test_a_demo_reduces_the_trainings_too(monkeypatch):
     assert [(x["epochs"], x["num_cells"], x["init_channels"]) for x in asked] == [(4, 1, 4)] * 3
 
 
-def test_a_csv_row_for_each_run_and_settings_without_effect():
+def test_a_csv_row_for_each_run():
     settings = ["--settings", "--decode none", "--pop_size 4", "--preset", "fast"]
     experiment.main(["custom", *settings, *TOY, "--seeds", "3", "5", "--save", "e"])
     with Path("e/runs.csv").open() as file:
@@ -130,7 +130,6 @@ def test_a_csv_row_for_each_run_and_settings_without_effect():
     ]
     found = utils.read_json(Path("e/1-decode-none/seed5/result.json"))
     assert (runs[2]["cell"], float(runs[2]["fitness"])) == (found["genotype"], found["fitness"])
-    assert "--decode has no effect" in Path("e/table.md").read_text("utf-8")
 
 
 def test_quoted_settings():

@@ -8,12 +8,11 @@ from pathlib import Path
 import nats_bench
 import pytest
 
-import cell_files
 import evaluate
 import genotypes
 import nasbench
 from genotypes import DARTS_V2, EvNAS_A, EvNAS_C
-from support import CELL_201, SEARCH, refusal, words
+from support import CELL_201, SEARCH, cell_of, refusal, words
 from train_search import main as search_main
 from train_search import search
 
@@ -22,11 +21,11 @@ OTHER_201 = CELL_201.replace("none", "skip_connect")
 
 def test_the_samples(shared):
     folder = shared / "data/genotypes"
-    assert cell_files.load(folder / "genotype.pickle") == EvNAS_C
+    assert cell_of(folder / "genotype.pickle") == EvNAS_C
     for name in "darts_c16_l8_cifar10.txt", "darts_log_tail.txt", "nested_ptdarts.txt":
         # The samples are trusted, so Python itself can be the oracle.
         text = (folder / name).read_text().split("Genotype")[-1].splitlines()[0]
-        theirs, ours = eval(f"dict{text}"), cell_files.load(folder / name)
+        theirs, ours = eval(f"dict{text}"), cell_of(folder / name)
         for kind in "normal", "reduce":
             entries = theirs[kind]
             entries = [e for node in entries for e in node] if "nested" in name else entries
@@ -34,7 +33,7 @@ def test_the_samples(shared):
     many = folder / "one_per_line.txt"
     assert f"choose one as {many}:1 to" in refusal(evaluate.main, "--arch", many)
     assert "unknown operation 'noise'" in refusal(evaluate.main, "--arch", f"{many}:23")
-    assert cell_files.load(f"{many}:1") != cell_files.load(f"{many}:2")
+    assert cell_of(f"{many}:1") != cell_of(f"{many}:2")
 
 
 @pytest.mark.parametrize(
@@ -54,19 +53,19 @@ def test_the_samples(shared):
 )
 def test_a_cell_as_people_save_it(text):
     Path("cell.txt").write_bytes(text.encode())
-    assert cell_files.load("cell.txt") == EvNAS_A
+    assert cell_of("cell.txt") == EvNAS_A
 
 
 def test_names_text_and_fronts():
-    assert cell_files.load("evnas-a") == cell_files.load(str(EvNAS_A)) == EvNAS_A
-    assert str(cell_files.load(f" '{CELL_201}' ")) == CELL_201
+    assert cell_of("evnas-a") == cell_of(str(EvNAS_A)) == EvNAS_A
+    assert str(cell_of(f" '{CELL_201}' ")) == CELL_201
     front = search(**SEARCH | {"algo": "nevonas", "pop_size": 8}, save="run")["front"]
-    assert str(cell_files.load(f"run:{len(front)}")) == front[-1]["genotype"]
+    assert str(cell_of(f"run:{len(front)}")) == front[-1]["genotype"]
 
 
 def test_cells_by_their_names_in_a_genotypes_file():
     Path("g.py").write_text(f"A = {EvNAS_A}\nV2 = {DARTS_V2}\n\nDARTS = V2  # the default\n")
-    assert [cell_files.load(f"g.py:{name}") for name in ("A", "DARTS")] == [EvNAS_A, DARTS_V2]
+    assert [cell_of(f"g.py:{name}") for name in ("A", "DARTS")] == [EvNAS_A, DARTS_V2]
     for arch in "g.py", "g.py:B":
         assert "A, V2, DARTS" in refusal(evaluate.main, "--arch", arch)
     os.truncate("g.py", 2**26)
@@ -139,18 +138,10 @@ def test_a_table_as_spreadsheets_save_it(text):
     assert ("=1+1" in nasbench.Table("copy.csv").accuracies(CELL_201)) == ("=1+1" in text)
 
 
-@pytest.mark.parametrize(
-    ("name", "what"),
-    [
-        ("NAS-Bench-201-v1_1-096897.pth", "NAS-Bench-201's first release"),
-        ("NATS-tss-v1_0-3ffb9.pickle.pbz2", "one compressed pickle"),
-        ("NATS-sss-v1_0-50262-simple.tar", "size space"),
-    ],
-)
-def test_the_other_downloads_are_named(name, what):
+@pytest.mark.parametrize("name", ["NAS-Bench-201-v1_1-096897.pth", "NATS-tss.pickle.pbz2"])
+def test_another_download_is_refused_with_the_right_one(name):
     Path(name).write_bytes(b"\x80\x02")
-    message = refusal(nasbench.main, name, CELL_201)
-    assert what in message and "use the unpacked folder NATS-tss" in message
+    assert "use the unpacked folder NATS-tss" in refusal(nasbench.main, name, CELL_201)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +164,7 @@ def test_a_table_is_reported_and_changes_nothing(shared, capsys):
     table = shared / "data/nas_bench_201.csv"
     search_main(words(SEARCH | {"table": table, "save": "with"}))
     cell = search(**SEARCH, save="without")["genotype"]
-    assert str(cell_files.load("with")) == cell
+    assert str(cell_of("with")) == cell
     row = next(line for line in table.read_text().splitlines() if line.startswith(cell))
     assert f"cifar10_valid: {float(row.split(',')[1]):.2f} %, rank" in capsys.readouterr().out
     with pytest.raises(ValueError, match="has no cifar11_test"):

@@ -12,14 +12,13 @@ import pytest
 import torch
 
 import genotypes
-import learner
 import model
 import train_final
 import utils
-from networks import pooled
-from runtime.members import Member
-from selection import shortlist
-from selection.trials import Trials
+from runtime.searches import Member, living
+from runtime.training import Learner
+from search_extras import shortlist
+from search_extras.trials import Trials
 from support import SEARCH, TRAIN, finish, populations, refusal, start, words
 from train_search import main, search
 
@@ -158,8 +157,8 @@ def test_nobody_leaves_at_first_and_nobody_is_praised_when_nothing_learns(monkey
 
 @pytest.mark.parametrize("steps", [3, 15, 20])
 def test_a_finalist_trains_for_the_steps_that_are_reported(steps, monkeypatch):
-    done, step = [], learner._train_step
-    monkeypatch.setattr(learner, "_train_step", lambda *inputs: done.append(1) or step(*inputs))
+    done, step = [], Learner.step
+    monkeypatch.setattr(Learner, "step", lambda *inputs: done.append(1) or step(*inputs))
     found = search(**OWN | {"finalists": 1, "finalist_steps": steps})
     assert found["steps"] == steps and len(done) == steps * found["seeds"]
 
@@ -167,7 +166,7 @@ def test_a_finalist_trains_for_the_steps_that_are_reported(steps, monkeypatch):
 def test_cells_have_one_key_exactly_if_they_compute_one_function():
     def outputs(cell):
         """For every way to hand out two different layers of each kind, up to rounding."""
-        edges, found = pooled.live_edges(cell), set()
+        edges, found = [edge[1:] for edge in genotypes.live_connections(cell)], set()
         for order in itertools.permutations(
             [n for n, edge in enumerate(edges) if "conv" in edge[2]]
         ):
@@ -182,7 +181,7 @@ def test_cells_have_one_key_exactly_if_they_compute_one_function():
         return frozenset(found)
 
     names = ["none", "skip_connect", "nor_conv_3x3"]
-    cells = shortlist.living(
+    cells = living(
         [Member(str(genotypes.Genotype201(ops)), {}) for ops in itertools.product(names, repeat=6)]
     )
     pairs = {(shortlist.function(member.cell), outputs(member.cell)) for member in cells}

@@ -10,16 +10,16 @@ import pytest
 import torch
 
 import genotypes
-import learner
 import memory
 import model
-import parallel
 import stand_ins
 import train_final
 import train_search
 import utils
-from backends import Backend, Cuda, Work, check, kernels, merged, replay
-from spaces import DARTS, NB201
+from backends import Cuda, check, devices, kernels, merged, replay
+from runtime import testing
+from runtime.spaces import DARTS, NB201
+from runtime.training import Backend, Work
 from stand_ins import Arithmetic, Graph, pretend_cuda
 from support import CELL_201, ENVIRONMENT, ROOT, SEARCH, TRAIN, refusal, words
 
@@ -54,7 +54,7 @@ def test_a_failed_recording_drops_the_others_of_its_stream():
 def test_the_test_batch_suits_the_network():
     def size(width, asked=None):
         net = model.NetworkCIFAR(width, 10, 3, False, genotypes.EvNAS_A).to("meta")
-        return learner.eval_batch_size(asked, torch.device("meta"), (3, 32, 32), net)
+        return testing.eval_batch_size(asked, torch.device("meta"), (3, 32, 32), net)
 
     assert size(36) == 2**25 // (4 * 36 * 32 * 32) and size(4) == 1024 and size(36, 500) == 500
 
@@ -115,11 +115,13 @@ def test_the_check_accepts_the_default_supernets(space, depth, seed, dtype):
 
 
 NEW_SETTING = """
-import torch, backends, spaces
+import torch, backends
+from runtime import spaces
+from runtime.training import Work
 root = torch.backends
 owners = root, root.cudnn, root.cudnn.conv, root.cuda.matmul, root.mkldnn.conv, root.mkldnn.matmul
 root.fp32_precision = "tf32"
-work = backends.Work(torch.device("cpu"), (3, 8, 8), gene_shape=(6, 5))
+work = Work(torch.device("cpu"), (3, 8, 8), gene_shape=(6, 5))
 assert type(backends.choose(spaces.NB201.supernet(2, 10, 1), work)) is backends.Cpu
 assert {owner.fp32_precision for owner in owners} == {"tf32"}
 root.fp32_precision = "ieee"  # the others still follow it
@@ -173,11 +175,13 @@ def test_the_process_group_knows_its_gpu_and_does_without_nccl(has_nccl, monkeyp
 
     gpu = torch.device("cuda", 2)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setattr(parallel.dist, "rendezvous", lambda *a, **k: iter([[store]]))
-    monkeypatch.setattr(parallel.dist, "is_nccl_available", lambda: has_nccl)
-    monkeypatch.setattr(parallel.dist, "init_process_group", init)
-    store = parallel.dist.HashStore()
-    with pytest.raises(LookupError) as caught, parallel.process_group(gpu):
+    monkeypatch.setattr(devices.dist, "rendezvous", lambda *a, **k: iter([[store]]))
+    monkeypatch.setattr(devices.dist, "is_nccl_available", lambda: has_nccl)
+    monkeypatch.setattr(devices.dist, "init_process_group", init)
+    monkeypatch.setenv("RANK", "0")
+    store = devices.dist.HashStore()
+    devices.dist.PrefixStore("0/1", store).set("device/1", "cuda")
+    with pytest.raises(LookupError) as caught, devices.group(gpu):
         pass
     assert caught.value.args == (("nccl", gpu) if has_nccl else ("gloo", None))
 

@@ -11,11 +11,10 @@ import torch
 from PIL import Image, ImageOps
 from torchvision import datasets
 
-import image_data
-import image_files
 import train_final
-from flags import DataFlags
-from support import image_folder, refusal
+from loading import image_files
+from runtime.flags import DataFlags
+from support import image_folder, load_data, refusal
 
 CPU = torch.device("cpu")
 SPELLINGS = [
@@ -27,7 +26,7 @@ SPELLINGS = [
 
 
 def load(dataset="set", **settings):
-    return image_data.load(DataFlags(dataset=dataset, **settings), CPU, "darts")
+    return load_data(DataFlags(dataset=dataset, **settings), CPU, "darts")
 
 
 def save(path, pixels=None):

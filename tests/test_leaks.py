@@ -14,14 +14,14 @@ from torchvision.datasets import ImageFolder
 
 import checkpoints
 import evaluate
-import image_data
-import image_stream
 import train_final
-import utils
-from flags import DataFlags
-from loading import leaks
-from support import SEARCH, TRAIN, image_folder
+from loading import image_files, leaks
+from runtime import datasets
+from runtime.datasets import Source, Use
+from runtime.flags import DataFlags
+from support import SEARCH, TRAIN, image_folder, load_data, stored_splits
 from train_final import train
+from train_imagenet import ImageNetFlags
 from train_search import search
 from utils import UserError
 
@@ -43,7 +43,7 @@ def table(header, rows, name="labels.csv"):
 
 
 def load(portion=None, **settings):
-    return image_data.load(DataFlags(**{"dataset": "set"} | settings), CPU, "darts", portion)
+    return load_data(DataFlags(**{"dataset": "set"} | settings), CPU, "darts", portion)
 
 
 def sizes(data):
@@ -52,7 +52,10 @@ def sizes(data):
 
 def sides(data, key):
     """Each split's set of key(path), which must have nothing in common."""
-    found = {name: set(map(key, map(Path, x.paths()))) for name, x in data.catalog.splits.items()}
+    found = {
+        name: set(map(key, map(Path, image_files.paths(x))))
+        for name, x in data.catalog.splits.items()
+    }
     assert sum(map(len, found.values())) == len(set().union(*found.values()))
     return found
 
@@ -67,7 +70,10 @@ def test_units_stay_whole_and_every_class_keeps_training_images(seed):
     labels = np.arange(300) % rng.integers(2, 6)
     copies, groups = rng.integers(3000, size=300), rng.integers(rng.integers(40, 200), size=300)
     wanted = np.bincount(labels) // 5
-    held = leaks.hold_out(unit := leaks.units(copies, groups), labels, wanted)
+    names = datasets.rows("x", 300)
+    digests = {name: f"{n:016x}" for name, n in zip(names, copies, strict=True)}
+    unit = leaks.units(Source(names, labels, groups.astype(str), digests=digests))
+    held = leaks.hold_out(unit, labels, wanted)
     for key in copies, groups:
         assert not set(key[held]) & set(key[~held])
     assert set(labels[~held]) == set(labels[held])
@@ -77,7 +83,7 @@ def test_units_stay_whole_and_every_class_keeps_training_images(seed):
 def test_copies_stay_on_one_side_of_every_drawn_split():
     for n in range(60):
         save(f"{n % 2}/IMG_{n}.png", f"{n % 2}/IMG_{n} (1).png", seed=n)
-    streamed = image_stream.load(DataFlags(dataset="set", image_size=8), CPU, 0)
+    streamed = ImageNetFlags(dataset="set", image_size=8, workers=0).load_data(CPU, Use())
     for data in load(), load(0.5), streamed:
         assert len(sides(data, Path.read_bytes)["test"]) == 12
     assert sizes(load(0.5)) == {"train": 48, "val": 48}
@@ -114,7 +120,9 @@ def test_groups_by_subfolder(capsys):
     search(**SEARCH | {"dataset": "set", "generations": 1}, groups="subfolder")
     assert capsys.readouterr().out.endswith("--groups subfolder\n")
     flags = train_final.TrainFlags.resolve(SMALL | {"groups": "subfolder", "keep": "best"})
-    assert sides(flags.load_data(CPU), lambda path: path.parts[-3])["test"] == found["test"]
+    assert (
+        sides(load_data(flags, CPU, "darts"), lambda path: path.parts[-3])["test"] == found["test"]
+    )
     train(**SMALL, groups="subfolder", save="run")
     assert count() == count(dataset="set") == 12
 
@@ -126,7 +134,7 @@ def test_groups_by_a_column_or_an_array():
     x = np.random.default_rng(0).random((40, 8, 8))
     np.savez("set.npz", x=x, y=np.arange(40) % 2, speaker=np.arange(40) // 20)
     test = load(dataset="set.npz", groups="speaker").catalog.splits["test"]
-    assert len(test) == 20 and len(set(test.indices // 20)) == 1
+    assert len(test) == 20 and len(set(test.groups)) == 1
     for settings, cause in (
         ({"groups": "speaker"}, "no group can be held out to validate"),
         ({"groups": "site"}, "no such"),
@@ -141,7 +149,6 @@ def test_a_split_column_is_known_by_its_values_and_any_other_is_named(capsys):
     table("file,label,phase,is_valid", rows)
     assert sizes(load()) == {"train": 6, "test": 4}
     assert "its column phase; columns not used: is_valid" in capsys.readouterr().out
-    assert sizes(load(data_rules="0.2")) == {"train": 8, "test": 2}
 
 
 def test_fine_tuning_and_evaluate_leave_out_the_same_images(capsys):
@@ -149,11 +156,15 @@ def test_fine_tuning_and_evaluate_leave_out_the_same_images(capsys):
     train(**SMALL, save="first")
     for path in Path("set").glob("*/*.png"):
         path.rename(path.with_stem(f"new{path.stem}"))
-    tuned = train(**SMALL, weights="first", save="run")
+    shutil.copy("first/checkpoint.pt", "alone.pt")  # which has no splits.csv beside it
+    tuned = train(**SMALL, weights="alone.pt", save="run")
     fresh = count()
     assert f"left out: {20 - fresh} test images" in capsys.readouterr().out and 0 < fresh < 12
     assert tuned["top1"] == evaluate.evaluate(weights="run")["top1"]
     assert train(resume="run", epochs=2)["top1"] == evaluate.evaluate(weights="run")["top1"]
+    train(**SMALL, weights="first", save="beside")
+    before, now = (stored_splits(run)["test"] for run in ("first", "beside"))
+    assert sorted(name.replace("new", "") for name in now) == sorted(before)
 
 
 def test_a_roboflow_export():
@@ -190,7 +201,7 @@ def test_paths_that_are_spelt_otherwise(form):
     save(*(f"images/im{n}.png" for n in range(10)))
     table("path,label", (f"{form.format(n)},{'ab'[n > 4]}" for n in range(10)))
     train = load().catalog.splits["train"]
-    assert [int(path[-5]) > 4 for path in train.paths()] == train.labels.tolist()
+    assert [int(path[-5]) > 4 for path in image_files.paths(train)] == train.labels.tolist()
 
 
 @pytest.mark.parametrize("rows", [[], ["im0.png,", "im1.png,"]])
@@ -338,15 +349,3 @@ def test_the_weights_of_a_compiled_model(prefix):
 def test_a_setting_of_the_wrong_type_is_named(given):
     with pytest.raises(UserError, match=f"{next(iter(given))} must be"):
         search(**SEARCH | given)
-
-
-def test_a_run_of_the_last_release_keeps_its_split_of_copies():
-    for n in range(30):
-        save(f"{n % 2}/{n}.png", f"{n % 2}/copy{n}.png", seed=n)
-    train(**SMALL, data_rules="0.2", save="run")
-    config = utils.read_json(Path("run/config.json"))
-    del config["data_rules"], config["groups"]
-    utils.write_json(Path("run/config.json"), config)
-    assert config["data_fingerprint"] != load().fingerprint
-    shutil.copytree("run", "longer")
-    assert train(resume="longer", epochs=2) and count() == 12

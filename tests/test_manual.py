@@ -70,7 +70,7 @@ def test_commands(page, monkeypatch):
     monkeypatch.setattr("visualize.draw_search", lambda history, path: None)  # slow, and many
     monkeypatch.setattr("visualize.draw_training", lambda history, path: None)
     if page.name == "papers.md":  # its experiments check their flags here, and run elsewhere
-        monkeypatch.setattr("evaluation.series.Experiment.run", lambda experiment, argv: None)
+        monkeypatch.setattr("experiments.series.Experiment.run", lambda experiment, argv: None)
     image_folder("my_images", ["cat", "dog"], count=10)
     cells = map(genotypes.Genotype201, itertools.product(genotypes.PRIMITIVES_201, repeat=6))
     rows = "".join(f"{cell},{n % 97}\n" for n, cell in enumerate(cells))
@@ -111,4 +111,8 @@ def test_help_opens_with_one_line_and_examples_and_has_groups_and_defaults(scrip
     assert exit.value.code == 0 and "\n" not in usage and "(default:" in text
     assert f"python {script}.py" in text.partition("options:")[0]
     assert "\n  --" not in text.partition("options:")[2].partition("\n\n")[0]  # all are in groups
-    assert script == "experiment" or re.findall(r"\n  (--\w+)", text)[-1] == "--legacy"
+    assert script == "experiment" or re.findall(r"\n  (--\w+)", text)[-1] in (
+        "--backend",
+        "--workers",
+        "--draft",
+    )

@@ -15,10 +15,12 @@ import genotypes
 import model
 import model_search
 import operations
-import proxy
-from backends import Cpu, Work
-from spaces import DARTS, NB201, Sizes
-from support import ROOT
+from backends import Cpu
+from runtime.spaces import DARTS, NB201
+from runtime.training import Work
+from search_extras import proxy
+from search_extras.sizes import Sizes
+from support import ROOT, final_network
 
 SETS = {
     "cifar10": (model.NetworkCIFAR, 36, 10, 20),
@@ -112,7 +114,7 @@ def test_parameter_counts():
     assert model.count_params(model_search.Network(16, 100, 8)) == 1_953_748
     assert model.count_params(model_search.Network201(16, 10, 5)) == 1_686_106
     cell = genotypes.Genotype201(("nor_conv_1x1", "nor_conv_3x3", "nor_conv_3x3", *["none"] * 3))
-    assert model.count_params(NB201.final_network(cell, 10, 3)) == 73_306 + 28_000 + 2 * 243_040
+    assert model.count_params(final_network(NB201, cell, 10, 3)) == 73_306 + 28_000 + 2 * 243_040
 
 
 @pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
@@ -174,7 +176,7 @@ def test_drop_path_drops_whole_samples_and_keeps_the_mean():
 def test_sizes_add_up_and_shrinking_meets_any_possible_limit(space):
     rng, sizes = np.random.default_rng(0), Sizes(space, 7, (1, 9, 12))
     for genes in rng.random((4, *space.gene_shape)):
-        built = model.sizes(space.final_network(space.derive(genes), 7, 1), (1, 9, 12))
+        built = model.sizes(final_network(space, space.derive(genes), 7, 1), (1, 9, 12))
         assert sizes(genes).tolist() == list(built.values())
     least = sizes.smallest()
     for genes in rng.random((40, *space.gene_shape)).round(1):  # rounded, so with ties

@@ -13,7 +13,7 @@ from scipy import stats
 import evolution
 import genotypes
 import nasbench
-import ranking
+from experiments import ranking
 
 COUNT = 6000
 PROBLEM = Problem(n_var=3, xl=0.0, xu=1.0)

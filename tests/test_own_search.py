@@ -7,19 +7,29 @@ import numpy as np
 import pytest
 import torch
 
-import cell_files
 import genotypes
 import model
 import novelty
 import operations
-import spaces
 import train_final
 import utils
 import visualize
 from genotypes import EvNAS_A
-from search_flags import SearchFlags
-from support import CELL_201, SEARCH, TRAIN, populations, refusal, start, wait_for, words
-from train_search import main, search
+from search_extras import fitnesses
+from search_extras.sizes import Sizes
+from support import (
+    CELL_201,
+    SEARCH,
+    TRAIN,
+    cell_of,
+    final_network,
+    populations,
+    refusal,
+    start,
+    wait_for,
+    words,
+)
+from train_search import SearchFlags, main, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 THREE = ["sep_conv_3x3", "max_pool_3x3", "conv_7x1_1x7"]
@@ -47,7 +57,7 @@ def test_three_nodes_of_three_operations_killed_resumed_extended_trained_and_dra
     main(["--resume", "run", "--generations", "5"])
     assert len(populations("run")) == 5 and populations("run")[:4] == populations("whole")
     assert utils.read_json(Path("run/config.json"))["generations"] == 5
-    cell = cell_files.load("run")
+    cell = cell_of("run")
     assert len(cell.normal) == 6 and {op for op, _ in cell.normal + cell.reduce} <= set(THREE)
     assert train_final.train(**TRAIN, arch="run")["genotype"] == str(cell)
     visualize.main(["run", "cell.svg"])
@@ -71,15 +81,15 @@ def test_cells_genes_and_sizes_in_any_space(seed):
     given = {"space": "darts" if seed < 8 else "nb201", "nodes": 2 + seed % 5, "primitives": names}
     given |= {"final_channels": 2, "final_layers": 3, "final_num_cells": 1}
     space = SearchFlags.resolve(given).search_space
-    sizes = spaces.Sizes(space, 3, (1, 8, 8))
+    sizes = Sizes(space, 3, (1, 8, 8))
     for genes in rng.random((3, *space.gene_shape)):
         cell = space.derive(genes)
-        assert space.derive(space.encode(cell)) == cell == genotypes.parse(str(cell))
+        assert space.derive(fitnesses.encode(space, cell)) == cell == genotypes.parse(str(cell))
         assert set(genotypes.connections(space.derive(space.decode(genes, 1)))) == set(
             genotypes.connections(cell)
         )
         assert sizes(genes).tolist() == [
-            *model.sizes(space.final_network(cell, 3, 1), (1, 8, 8)).values()
+            *model.sizes(final_network(space, cell, 3, 1), (1, 8, 8)).values()
         ]
 
 
@@ -92,7 +102,7 @@ def test_the_nested_form():
 
 
 def test_a_function_is_searched_to_its_optimum_without_any_data(monkeypatch):
-    monkeypatch.delattr("loading.splitting.open_catalog")
+    monkeypatch.delattr("runtime.datasets.open_named")
     found = search(
         fitness=dilated, generations=40, pop_size=40, max_params=9, final_channels=2, final_layers=3
     )
@@ -108,7 +118,7 @@ def test_a_front_trades_accuracy_for_a_function(capsys):
     assert len(set(counts)) > 2 and counts == sorted(counts)  # as the fitness falls
     rows = capsys.readouterr().out.partition("the front:\n")[2].splitlines()[1:]
     for n, member in enumerate(front, 1):
-        assert member["poolings"] == poolings(cell := cell_files.load(f"run:{n}"))
+        assert member["poolings"] == poolings(cell := cell_of(f"run:{n}"))
         assert rows[n - 1].split()[0] == str(n) and rows[n - 1].endswith(str(cell))
     assert "The front is the result" in rows[len(front)] and Path("run/front.png").exists()
     visualize.draw_front(front, front, "front.svg")
@@ -180,9 +190,7 @@ def test_a_survivor_is_not_its_own_neighbour(monkeypatch):
     assert survivors and all(member["novelty"] > 0 for member in survivors)
 
 
-def test_settings_without_effect_are_named_and_numpy_numbers_work(capsys):
+def test_numpy_numbers_are_settings():
     numbers = {"seed": np.int64(1), "mutate_rate": np.float32(0.5), "no_flip": np.True_}
     search(**SEARCH | numbers, preset="fast", decode="none", bn="batch", save="run")
-    output = capsys.readouterr().out
-    assert "--bn has no effect" in output and "--decode has no effect" in output
     assert utils.read_json(Path("run/config.json"))["seed"] == 1

@@ -43,7 +43,6 @@ def repository():
 
 PLAIN = TRAIN | {"backend": "plain"}  # evaluate compiles the installed kernels
 RELEASED_RUNS = """
-import released
 from evnas import backends, train_final, train_search, visualize
 assert not list(released.broken("evnas"))
 backends.check.fault, visualize.available = lambda *_: None, bool

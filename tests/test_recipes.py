@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-import fitness
 import genotypes
-import image_data
-import trainer
-from search_flags import SearchFlags
-from support import SEARCH, TRAIN
+import train_final
+import train_search
+from support import SEARCH, TRAIN, load_data
+from train_search import SearchFlags
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
@@ -62,8 +61,10 @@ def assert_same_steps(before, ours, plain):
 def test_a_training(nesterov):
     recipe = {"grad_clip": 0.3, "weight_decay": 0.005, "nesterov": nesterov, "label_smooth": 0.3}
     recipe |= {"auxiliary_weight": 0.7, "drop_path_prob": 0, "epochs": 2, "max_images": 20}
-    flags = trainer.TrainFlags.resolve(TRAIN | PLAIN | recipe | {"arch": str(genotypes.EvNAS_A)})
-    run = trainer.Trainer(flags, image_data.load(flags, CPU, "darts"), CPU)
+    flags = train_final.TrainFlags.resolve(
+        TRAIN | PLAIN | recipe | {"arch": str(genotypes.EvNAS_A)}
+    )
+    run = train_final.Trainer(flags, load_data(flags, CPU, "darts"), CPU)
     before, net, images = copy.deepcopy(run.net), copy.deepcopy(run.net), run.data.splits["train"]
     sgd = Sgd(net, 0.3, 0.005, nesterov)
     for epoch, rate in enumerate([0.025, 0.0125]):
@@ -76,7 +77,7 @@ def test_a_training(nesterov):
 
 def supernet(**settings):
     flags = SearchFlags.resolve(SEARCH | PLAIN | settings)
-    return fitness.SupernetFitness(flags, image_data.load(flags, CPU, "nb201", 0.5), CPU)
+    return train_search.Supernet(flags, load_data(flags, CPU, "nb201", 0.5), CPU)
 
 
 def test_a_search():

@@ -11,14 +11,13 @@ import torch
 import checkpoints
 import evaluate
 import experiment
-import image_data
-import released
 import toy_runs
 import train_final
 import train_imagenet
 import train_search
 import utils
-from flags import DataFlags
+from runtime.flags import DataFlags
+from runtime.run_folder import read_history
 from support import ROOT, TRAIN, populations, refusal, snapshot, weights
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -93,7 +92,7 @@ def test_a_search_among_or_after_its_finalists(state, release):
 
 
 def history(folder):
-    return utils.read_history(Path(folder))
+    return read_history(Path(folder))
 
 
 @pytest.mark.parametrize("name", SEARCHES)

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-import fitness
 import genotypes
-import image_data
 import model
+import train_search
 import utils
-from loops import scoring
-from search_flags import SearchFlags
-from spaces import SPACES
+from runtime.spaces import SPACES
+from search_extras import fitnesses
 from support import (
     SEARCH,
+    final_network,
     finish,
+    load_data,
     populations,
     refusal,
     snapshot,
@@ -25,7 +25,7 @@ from support import (
     wait_for,
     words,
 )
-from train_search import main, search
+from train_search import SearchFlags, main, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
@@ -34,8 +34,8 @@ CPU = torch.device("cpu")
 
 def scorer(device=CPU, **settings):
     flags = SearchFlags.resolve(SEARCH | {"layers": 3} | settings)
-    data = image_data.load(flags, device, flags.space, flags.train_portion)
-    return fitness.SupernetFitness(flags, data, device)
+    data = load_data(flags, device, flags.space, flags.train_portion)
+    return train_search.Supernet(flags, data, device)
 
 
 def genes(count, space="nb201"):
@@ -156,7 +156,7 @@ def test_a_race_finds_the_best_and_ranks_leavers_below_stayers():
         used.append((who, stop - start))
         return right[who, start:stop].sum(1)
 
-    raced = fitness.race(count, 50, 25_000)
+    raced = fitnesses.race(count, 50, 25_000)
     assert raced.argmax() == right.sum(1).argmax()
     assert raced.max() == pytest.approx(100 * right.mean(1).max())
     assert [len(who) for who, _ in used] == [50, 25, 13, 7, 4, 2]
@@ -165,7 +165,7 @@ def test_a_race_finds_the_best_and_ranks_leavers_below_stayers():
 
 
 def test_racing_scores_its_winner_exactly(monkeypatch):
-    monkeypatch.setattr(scoring, "_RACE_LEAST", 20)
+    monkeypatch.setattr(fitnesses, "_RACE_LEAST", 20)
     raced, full = (scorer(race=race, max_images=400).score(genes(6)) for race in (True, False))
     assert raced.max() == full[raced.argmax()] and (raced != full).any()
 
@@ -189,7 +189,7 @@ def test_mixed_precision(precision):
     mixed.load_state_dict(exact.state_dict())
     logits = []
     for run in exact, mixed:
-        with torch.no_grad(), run.learner.autocast():
+        with torch.no_grad(), run.backend.work.autocast():
             alpha = torch.from_numpy(genes(1)[0]).float()
             logits.append(run.backend.scorer(alpha, run.calibration)(run.calibration).float())
     # Against the differences between images, which are what decides a prediction.
@@ -198,7 +198,7 @@ def test_mixed_precision(precision):
     assert mixed.score(genes(2)) == pytest.approx(exact.score(genes(2)), abs=3)
     assert dtypes == {getattr(torch, precision)}
     assert mixed.learner.scaler.is_enabled() == (precision == "float16")
-    assert scorer(precision=precision, no_amp=True).learner.dtype == torch.float32
+    assert scorer(precision=precision, no_amp=True).backend.work.dtype == torch.float32
 
 
 def test_loss_scaling_skips_a_step_that_overflows():
@@ -215,7 +215,7 @@ def test_size_limits_hold_for_everyone(fitness):
     settings = {"max_params": 0.4, "max_madds": 10, "fitness": fitness, "pop_size": 6}
     search(**SEARCH | settings | {"algo": "nevonas", "objectives": "accuracy params"}, save="run")
     for member in sum(populations("run"), []):  # noqa: RUF017
-        net = SPACES["nb201"].final_network(genotypes.parse(member["genotype"]), 10, 3)
+        net = final_network(SPACES["nb201"], genotypes.parse(member["genotype"]), 10, 3)
         assert model.count_params(net) == member["params"] <= 400_000
         assert model.count_madds(net, (3, 16, 16)) == member["madds"] <= 10_000_000
     front = utils.read_json(Path("run/result.json"))["front"]
@@ -325,9 +325,9 @@ def test_trouble_stops_with_advice_and_the_checkpoint_resumes(trouble, monkeypat
             raise torch.OutOfMemoryError("CUDA out of memory")
         return original(run, genes, generation)
 
-    original = fitness.SupernetFitness.train_epoch
+    original = train_search.Supernet.train_epoch
     with monkeypatch.context() as patch:
-        patch.setattr(fitness.SupernetFitness, "train_epoch", train_epoch)
+        patch.setattr(train_search.Supernet, "train_epoch", train_epoch)
         message = refusal(main, *words(SEARCH), "--save", "cut")
     assert trouble in message and ("--resume cut" in message) == (trouble != "diverged")
     main(["--resume", "cut"])

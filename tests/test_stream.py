@@ -12,13 +12,12 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import evaluate
-import image_data
-import image_files
-import image_stream
 import train_imagenet
 import utils
 from check_device import interrupted_and_resumed
-from image_data import Augmentation
+from loading import image_files, image_stream
+from runtime import batches, run_folder
+from runtime.batches import Augmentation
 from support import TRAIN, weights
 from train_imagenet import ImageNetFlags
 
@@ -114,19 +113,19 @@ def test_workers_last_send_bytes_and_change_nothing():
 def test_normalising_leaves_its_input_alone():
     x = torch.rand(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     before, moments = x.clone(), torch.rand(2, 3, 1, 1)
-    assert torch.equal(image_data.normalise(x, moments), (before - moments[0]) / moments[1])
+    assert torch.equal(batches.normalise(x, moments), (before - moments[0]) / moments[1])
     assert torch.equal(x, before)
 
 
 def test_a_run_from_before_draft_resumes_and_evaluates_without_it(monkeypatch):
     def write(folder, name, content):
         content = {key: x for key, x in content.items() if key not in ("draft", "backend")}
-        return utils.write_json(folder.path / name, content)
+        return run_folder.write_json(folder.path / name, content)
 
     settings = TRAIN | {"dataset": photographs(), "image_size": 16, "workers": 0, "epochs": 2}
     train_imagenet.train(**settings, draft=False, save="full")
     train_imagenet.train(**settings, save="drafted")
-    monkeypatch.setattr(utils.RunFolder, "write", write)
+    monkeypatch.setattr(run_folder.RunFolder, "write", write)
     interrupted_and_resumed(train_imagenet.train, "old", **settings, draft=False)
     assert "draft" not in json.loads(Path("old/config.json").read_text())
     torch.testing.assert_close(weights("old"), weights("full"), atol=0, rtol=0)

@@ -61,7 +61,7 @@ def test_an_underscore_name_is_used_only_in_its_file():
 
 
 def test_both_rules_see_a_breach():
-    tree = ast.parse("from selection import trials\nfrom utils import _a\nflags._b(self._c)")
+    tree = ast.parse("from search_extras import trials\nfrom utils import _a\nflags._b(self._c)")
     assert (
         max(map(layer, imported(tree)))
         > min(map(layer, imported(tree)))

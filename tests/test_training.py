@@ -14,18 +14,18 @@ from torch import nn
 import checkpoints
 import evaluate
 import genotypes
-import image_data
 import model
 import train_final
 import train_imagenet
-import trainer
 import utils
+from runtime.run_folder import read_history
 from support import (
     CELL_201,
     SEARCH,
     TRAIN,
     finish,
     image_folder,
+    load_data,
     refusal,
     start,
     torchrun,
@@ -33,10 +33,9 @@ from support import (
     weights,
     words,
 )
-from train_final import train
+from train_final import TrainFlags, train
 from train_imagenet import ImageNetFlags
 from train_search import search
-from trainer import TrainFlags
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
@@ -72,7 +71,7 @@ def test_the_recipes_and_their_rates():
 
 def test_the_result_is_the_last_epochs_and_evaluate_agrees(monkeypatch):
     result = train(**TRAIN | {"epochs": 2, "max_images": 200}, save="run")
-    history = utils.read_history(Path("run"))
+    history = read_history(Path("run"))
     assert [line["epoch"] for line in history] == [1, 2]
     measured = evaluate.evaluate(weights="run/checkpoint.pt")
     assert all(measured[key] == result[key] for key in ("params", "madds", "top1", "top5"))
@@ -84,7 +83,7 @@ def test_the_result_is_the_last_epochs_and_evaluate_agrees(monkeypatch):
 
 def new_trainer(device, **settings):
     flags = TrainFlags.resolve(TRAIN | EVNAS_A | settings)
-    return trainer.Trainer(flags, image_data.load(flags, device, "darts"), device)
+    return train_final.Trainer(flags, load_data(flags, device, "darts"), device)
 
 
 def test_the_batch_loop_never_reads_from_the_device_and_drop_path_rises():
@@ -128,7 +127,7 @@ def test_two_processes_train_survive_a_kill_and_count_each_image_once(shared):
     os.kill(int(children.split()[-1]), signal.SIGKILL)
     output = finish(process)
     assert "resuming run" in output
-    history = utils.read_history(Path("run"))
+    history = read_history(Path("run"))
     assert [line["epoch"] for line in history] == [1, 2, 3, 4, 5, 6]
     assert output.count("epoch 6/6") == 1 and "41 test" in output
     alone = evaluate.evaluate(weights="run", workers=0)
@@ -139,20 +138,20 @@ def test_two_processes_learn():
     settings = TRAIN | {"dataset": image_folder("images", count=40), "max_images": 80}
     settings |= {"arch": CELL_201, "init_channels": 4, "epochs": 10, "batch_size": 16}
     finish(start("train_final.py", *words(settings), "--save", "run", processes=2))
-    assert min(line["loss"] for line in utils.read_history(Path("run"))) < 0.35  # ln 2 is chance
+    assert min(line["loss"] for line in read_history(Path("run"))) < 0.35  # ln 2 is chance
 
 
 def test_spawned_loaders_give_what_the_main_process_would(monkeypatch):
     settings = TRAIN | {"dataset": image_folder("images", shape=(20, 30, 3)), "image_size": 16}
     train_imagenet.train(**settings, workers=0, save="main")
     spawning = functools.partial(torch.utils.data.DataLoader, multiprocessing_context="spawn")
-    monkeypatch.setattr("image_stream.DataLoader", spawning)
+    monkeypatch.setattr("loading.image_stream.DataLoader", spawning)
     train_imagenet.train(**settings, workers=1, save="spawned")
     torch.testing.assert_close(weights("main"), weights("spawned"), atol=0, rtol=0)
 
 
 def test_over_600_m_multiply_adds_is_noted(capsys, monkeypatch):
-    monkeypatch.setattr(trainer.Trainer, "epoch", lambda _: 1 / 0)
+    monkeypatch.setattr(train_final.Trainer, "epoch", lambda _: 1 / 0)
     for width in 48, 50:
         with pytest.raises(ZeroDivisionError):
             train_imagenet.train(

@@ -14,18 +14,17 @@ import checkpoints
 import evaluate
 import experiment
 import genotypes
-import image_data
 import model
 import networks
 import train_final
 import utils
-from loops import wrappers
-from networks import pooled
-from search_flags import SearchFlags
-from selection.trials import Trials
+from networks import muon, pooled
+from runtime import batches
+from runtime.training import Work
+from search_extras.trials import Trials
 from stand_ins import Graph, pretend_cuda
 from support import CELL_201, SEARCH, TRAIN, image_folder, refusal, weights, words
-from train_search import main, search
+from train_search import SearchFlags, main, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 OWN = SEARCH | {
@@ -74,14 +73,14 @@ def test_a_cell_without_its_dead_edges_is_the_papers_cell(seed):
 def test_the_fast_path_on_each_skeleton(skeleton):
     torch.manual_seed(0)
     net = pooled.Network(genotypes.parse(CELL_201), skeleton, "mean", (8, 2), (1, 5))
-    errors = backends.check.errors(backends.Cpu, net, backends.Work(CPU, (1, 19, 28)))
+    errors = backends.check.errors(backends.Cpu, net, Work(CPU, (1, 19, 28)))
     assert errors["logits"] < 1e-4 and errors["gradients"] < 0.02
 
 
 def test_an_orthogonalised_gradient_keeps_its_directions_and_evens_their_sizes():
     torch.manual_seed(0)
     u, _, v = torch.linalg.svd(torch.randn(8, 30), full_matrices=False)
-    found = u.T @ wrappers._orthogonal(u @ torch.logspace(0, -1.3, 8).diag() @ v) @ v.T
+    found = u.T @ muon._orthogonal(u @ torch.logspace(0, -1.3, 8).diag() @ v) @ v.T
     torch.testing.assert_close(found, found.diag().diag(), atol=1e-4, rtol=0)
     assert 0.6 < found.diag().min() < found.diag().max() < 1.25
 
@@ -92,7 +91,7 @@ def test_two_steps_of_muon_by_hand(second):
     first, weight = net.parameters()
     sgd = torch.optim.SGD([first, weight], 0.1)
     sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-    wrappers.orthogonalise(sgd, net)
+    muon.orthogonalise(sgd, net)
     start, weight.data = first.detach().clone(), torch.tensor([2.0, 0, 0]).view_as(weight)
     for grad in ([0.0, 10.0, 0.0], second):
         first.grad, weight.grad = torch.ones_like(first), torch.tensor(grad).view_as(weight)
@@ -117,7 +116,7 @@ def test_the_recipe_is_recorded_and_replayed(monkeypatch):
 def test_a_crop_can_repeat_the_edge():
     x = torch.ones(64, 1, 8, 8)
     black = torch.zeros(1, 1, 1)
-    assert image_data.crop(x, 2, black, True).min() == 1 > image_data.crop(x, 2, black).min()
+    assert batches.crop(x, 2, black, True).min() == 1 > batches.crop(x, 2, black).min()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import torch
 
 import train_final
 import train_search
-import utils
+from runtime.run_folder import read_history
 from support import CELL_201, SEARCH, TRAIN
 
 RECORD = Path(__file__).parent / "data/toy_runs.json"
@@ -31,7 +31,7 @@ def outcome(name, folder):
     """The history and the result, without the times."""
     run = train_final.train if "arch" in RUNS[name] else train_search.search
     result = run(**RUNS[name], backend="plain", save=folder)
-    lines = [*utils.read_history(Path(folder)), result]
+    lines = [*read_history(Path(folder)), result]
     return [
         {k: x for k, x in line.items() if "seconds" not in k and k != "folder"} for line in lines
     ]

@@ -8,10 +8,10 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import search_flags
 from PIL import Image
 
 import experiment
-import search_flags
 import utils
 from train_final import train
 from train_imagenet import train as train_imagenet

@@ -1,10 +1,14 @@
-"""CSV files, as spreadsheets save and open them."""
+"""Text, CSV files and pickles, as other programs save them. Reading one runs no code."""
 
 import csv
 import io
+import pickle
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
 
 import utils
 from utils import UserError
@@ -12,6 +16,12 @@ from utils import UserError
 Line = tuple[int, list[str]]  # its number, and its fields
 INDEX_COLUMNS = ("", "index", "idx", "unnamed: 0", "#")  # row numbers, as pandas adds them
 _FORMULA = r"[=+\-@\t\r]"  # a spreadsheet runs text that begins so, unless a ' comes first
+# What pickled numpy values ask for, under numpy 1's names and numpy 2's.
+NUMPY_GLOBALS: dict[str, Any] = {"numpy.dtype": np.dtype, "numpy.ndarray": np.ndarray} | {
+    f"numpy.{core}.multiarray.{name}": example.__reduce__()[0]
+    for core in ("core", "_core")
+    for name, example in (("scalar", np.float64()), ("_reconstruct", np.empty(0)))
+}
 
 
 def read_text(path: Path) -> str:
@@ -21,7 +31,7 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 
 
-def read(path: Path) -> list[Line]:
+def read_csv(path: Path) -> list[Line]:
     """The lines that hold anything."""
     text = read_text(path)
     lines = text.splitlines()
@@ -41,7 +51,7 @@ def _text(field: str) -> str:
     return re.sub(rf"^'(?={_FORMULA})", "", field.strip())
 
 
-def write(path: Path, rows: list[dict[str, Any]]) -> None:
+def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
     """A column for every key of any row."""
 
     def safe(value: Any) -> Any:
@@ -52,3 +62,20 @@ def write(path: Path, rows: list[dict[str, Any]]) -> None:
     text = io.StringIO()
     csv.writer(text).writerows(map(safe, line) for line in lines)
     utils.write_atomically(path, text.getvalue().encode())
+
+
+def unpickle(file: IO[bytes], path: Path, allowed: Mapping[str, Any]) -> Any:
+    """Read a pickle that may refer to nothing but `allowed`, a map from 'module.name'."""
+
+    class Restricted(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if f"{module}.{name}" not in allowed:
+                raise UserError(f"{path} asks for {module}.{name}, which is not allowed")
+            return allowed[f"{module}.{name}"]
+
+    try:
+        return Restricted(file, encoding="latin1").load()
+    except UserError:
+        raise
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"{path} is damaged or not a pickle ({error})") from None
