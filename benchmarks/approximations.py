@@ -19,14 +19,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import train_search
 import utils
 from experiments.ranking import kendall_tau
+from runtime import run_folder
 from search_extras import fitnesses
-from support import load_data
 from train_search import SearchFlags
 
 
 def answers(scorer, genes, images):
     """Whether each individual is right about each of the first validation images."""
-    rows, batches = [], list(torch.arange(images).split(scorer.batch_size))
+    rows, batches = [], list(torch.arange(images).split(scorer.size))
     for one in utils.Progress("scoring")(genes, len(genes)):
         alpha = torch.from_numpy(scorer.space.decode(one, 1)).float().to(scorer.device)
         with scorer.backend.work.autocast(), torch.no_grad():
@@ -51,11 +51,12 @@ def main():
     parser.add_argument("--cells", type=int, default=80)
     parser.add_argument("--races", type=int, default=200)
     args = parser.parse_args()
-    flags = SearchFlags.resumed("train_search", {"resume": args.run, "precision": "float32"})
+    given, run = {"resume": args.run, "precision": "float32"}, run_folder.open_run(Path(args.run))
+    flags = run_folder.resumed_flags(SearchFlags, "train_search", given)
     device, rng = utils.choose_device(flags.gpu, flags.device), np.random.default_rng(0)
-    data = load_data(flags, device, flags.space, flags.train_portion)
+    data = flags.load_data(device, run.splits(flags))
     scorer = train_search.Supernet(flags, data, device)
-    scorer.load_state_dict(utils.load_tensors(Path(args.run, "checkpoint.pt")))
+    scorer.load_state_dict(run.checkpoint)
     genes = rng.random((args.cells, *scorer.space.gene_shape))
 
     right = answers(scorer, genes, len(scorer.valid_images))

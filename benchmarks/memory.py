@@ -26,7 +26,8 @@ import backends
 import genotypes
 import train_final
 import train_search
-from runtime import batches
+from runtime import datasets, testing
+from runtime.batches import Spec
 from train_imagenet import ImageNetFlags
 from train_search import SearchFlags
 
@@ -110,7 +111,7 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
 
         return call
 
-    def choose(net, work, asked):
+    def choose(net, work):
         stack.enter_context(fake)  # from here on: the network itself is built much faster without
         return backends.Cuda(net, work)
 
@@ -122,11 +123,17 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
         with unset_fake_temporarily():
             return [torch.arange(flags.batch_size)]
 
+    def one_batch(learner, images, *_):
+        learner.net.train()
+        yield learner.backend.scalar(1), *next(images.batches([range(flags.batch_size)]))
+
     stand_ins = {
         "backends.choose": choose,
         "backends.Cuda.replayed": lambda self, function: traced(function),
         "backends.fused.fused_kernels": NoKernels(),
-        "learner.Learner.steps": staticmethod(steps),
+        "runtime.training.Learner.steps": staticmethod(steps),
+        "runtime.training.Learner.batches": one_batch,
+        "runtime.training.Learner.finite": lambda learner, loss: loss,
         "torch.Tensor.backward": backward,
         "torch.nn.Module.to": _to,
         "torch.cuda.get_device_capability": lambda device: capability,
@@ -135,8 +142,9 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
     }
     imagenet = "imagenet" in command
     classes, side = (1000, 224) if imagenet else (10, 32)
-    spec = batches.Spec([*map(str, range(classes))], (3, side, side), [0] * 3, [1] * 3)
-    data = image_data.Data(spec, dict.fromkeys(("train", "val", "test"), Noise(10_000, spec)), "")
+    spec = Spec([*map(str, range(classes))], (3, side, side), [0] * 3, [1] * 3)
+    splits = dict.fromkeys(("train", "val", "test"), Noise(10_000, spec))
+    data = datasets.Data(spec, splits, datasets.Catalog([], {}), "", spec.shape)
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(None))  # an epoch here has one batch
         for name, stand_in in stand_ins.items():
@@ -145,19 +153,19 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
             flags = SearchFlags.resolve(SearchFlags.parse(None, command.split()[1:]))
             flags.precision = precision
             run = train_search.Supernet(flags, data, GPU)
-            run.train_epoch(np.zeros((1, *run.space.gene_shape)), 0)
+            run.train(np.zeros((1, *run.space.gene_shape)), 0)
             with torch.no_grad(), run.backend.work.autocast():
                 alpha = torch.empty(run.space.gene_shape, device=GPU)
                 # Calibration takes its images 16 at a time, so more of them need no more memory.
                 scorer = run.backend.scorer(alpha, run.calibration[:16])
-                images, _ = next(data.splits["val"].batches([range(run.batch_size)]))
+                images, _ = next(data.splits["val"].batches([range(run.size)]))
                 (traced(scorer) if run.backend.fuses else scorer)(images)
         else:
             kind = ImageNetFlags if imagenet else train_final.TrainFlags
             flags = kind.resolve({"arch": str(genotypes.EvNAS_A), "precision": precision})
             run = train_final.Trainer(flags, data, GPU)
             run.train_epoch(1)
-            traced(run.learner.rehearsal)()
+            traced(testing.try_one_batch)(run.backend, data, None)
     held = 2 * sum(p.numel() * 4 for p in run.net.parameters()) + CIFAR * (not imagenet)
     total = held + sum(one.peak for one in traces)
     return total / 1e9, sum((one.faults for one in traces), Counter())

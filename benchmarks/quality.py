@@ -52,7 +52,7 @@ def main():
 
     print(f"| | {' | '.join(COLUMNS)} | largest (M) | cells |")
     for limit in None, LIMIT:
-        fast, under = {"preset": "fast", "max_params": limit}, f"-under-{limit}" * bool(limit)
+        fast, under = {"preset": "fast", "max_params": limit}, f"-under-{limit}" if limit else ""
         for algo in "evnas", "nevonas":
             name = f"fast-{algo}{under}"
             row(name, [pick(name, seed, algo=algo, **fast) for seed in args.seeds])

@@ -20,6 +20,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,12 +37,11 @@ import novelty
 import train_final
 import train_search
 import utils
-from loading import image_stream
-from runtime import batches
-from runtime.flags import DataFlags
+from runtime import datasets
+from runtime.batches import Augmentation, Spec, Split
+from runtime.datasets import Use
 from runtime.spaces import SPACES
 from search_extras import fitnesses
-from support import load_data
 from train_imagenet import ImageNetFlags
 from train_search import SearchFlags
 
@@ -78,12 +78,12 @@ class Setup:
         return np.array(times)
 
     def data(self, train, val=2):
-        spec = batches.Spec([*"0123456789"], (3, 32, 32), [0.5] * 3, [0.25] * 3)
+        spec = Spec([*"0123456789"], (3, 32, 32), [0.5] * 3, [0.25] * 3)
         splits = {
-            name: batches.Split(*noise(count), spec, self.device)
+            name: Split(*noise(count), spec, self.device)
             for name, count in (("train", train), ("val", val))
         }
-        return image_data.Data(spec, splits, "")
+        return datasets.Data(spec, splits, datasets.Catalog([], {}), "", spec.shape)
 
     def fitness(self, space, train, val, **settings):
         flags = SearchFlags.resolve({"space": space} | self.supernet | settings)
@@ -138,10 +138,11 @@ def individuals(space, count):
 def _with_memory(measure, setup, *arguments):
     utils.choose_device(None, str(setup.device))
     # The baseline has cuDNN time its kernels, as the authors' programs do. evnas does not.
-    torch.backends.cudnn.benchmark = measure in (plain_scoring, plain_training)
+    torch.backends.cudnn.benchmark = theirs = measure in (plain_scoring, plain_training)
+    as_in_a_run = contextlib.nullcontext() if theirs else utils.running(setup.device)
     if setup.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    with contextlib.redirect_stdout(io.StringIO()) as said:
+    with contextlib.redirect_stdout(io.StringIO()) as said, as_in_a_run:
         result = measure(setup, *arguments)
     torch.backends.cudnn.benchmark = False
     for line in said.getvalue().splitlines():
@@ -182,14 +183,14 @@ def our_scoring(setup, space, precision="auto"):
     """Whole candidates: calibration, folding and normalising the images are counted."""
     scorer = setup.fitness(space, 64, setup.scored, precision=precision)
     alpha = torch.rand(SPACES[space].gene_shape, device=setup.device)
-    for _ in range(scorer.backend.calls_to_replay):
+    for _ in range(getattr(scorer.backend, "calls_to_replay", 1)):
         scorer.count_correct(alpha, 0, setup.scored // (1 if alpha.is_cuda else 16))
     return setup.scored / setup.seconds(lambda: scorer.score(individuals(space, 1)))
 
 
 def calibration_seconds(setup):
     scorer = setup.fitness("darts", 64, 2)
-    warm = scorer.backend.calls_to_replay
+    warm = getattr(scorer.backend, "calls_to_replay", 1)
     return setup.seconds(lambda: scorer.score(individuals("darts", 1)), warm + setup.repeats)[warm:]
 
 
@@ -220,11 +221,11 @@ def our_training(setup, kind, batch_size, precision="auto"):
         flags = setup.final_flags(kind)
         flags.batch_size, flags.precision = batch_size, precision
         run = train_final.Trainer(flags, setup.data(images), setup.device)
-        arguments = [flags.epochs // 2]
+        epoch = partial(run.train_epoch, flags.epochs // 2)
     else:
         run = setup.fitness(kind, images, 2, batch_size=batch_size, precision=precision)
-        arguments = [individuals(kind, 2), 0]
-    return images / setup.seconds(lambda: run.train_epoch(*arguments), 1 + setup.repeats)[1:]
+        epoch = partial(run.train, individuals(kind, 2), 0)
+    return images / setup.seconds(epoch, 1 + setup.repeats)[1:]
 
 
 def generation_seconds(setup):
@@ -261,33 +262,34 @@ def loading_seconds(setup, count, streamed):
             Path(folder, str(n % 2)).mkdir(exist_ok=True)
             pixels = np.random.default_rng(n).integers(256, size=(64, 64, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(f"{folder}/{n % 2}/{n}.jpg")
-        flags = DataFlags(dataset=folder, image_size=64)
+        flags = ImageNetFlags(dataset=folder, image_size=64, workers=0)
 
         def stream():
-            images = image_stream.load(flags, setup.device, 0).splits["train"]
+            images = flags.load_data(setup.device, Use()).splits["train"]
             for _ in images.batches(list(torch.arange(len(images)).split(32))):
                 pass
 
         return setup.seconds(
-            stream if streamed else lambda: load_data(flags, setup.device, "darts")
+            stream if streamed else lambda: datasets.load(flags, setup.device, Use())
         )
 
 
 def loader_rates(setup, folder, ours):
     """Training batches of 224 pixels, from two workers. Each pass starts as an epoch does."""
-    from torchvision import datasets, transforms
+    from torchvision import transforms
+    from torchvision.datasets import ImageFolder
 
     if ours:
-        flags = ImageNetFlags.resolve({"dataset": folder})
-        images = image_stream.load(flags, setup.device, 2).splits["train"]
+        flags = ImageNetFlags.resolve({"dataset": folder, "workers": 2})
+        images = flags.load_data(setup.device, Use()).splits["train"]
         batches = list(torch.randperm(len(images)).split(32))
-        augmentation = batches.Augmentation(True, 0)
+        augmentation = Augmentation(True, 0)
         work = setup.seconds(lambda: [0 for _ in images.batches(batches, augmentation)], 4)
     else:
         recipe = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
         recipe += [transforms.ColorJitter(0.4, 0.4, 0.4, 0.2), transforms.ToTensor()]
         recipe += [transforms.Normalize([0.5] * 3, [0.25] * 3)]
-        images = datasets.ImageFolder(f"{folder}/train", transforms.Compose(recipe))
+        images = ImageFolder(f"{folder}/train", transforms.Compose(recipe))
         options = {"persistent_workers": True, "pin_memory": setup.device.type == "cuda"}
         loader = torch.utils.data.DataLoader(images, 32, True, num_workers=2, **options)
         work = setup.seconds(lambda: [x.to(setup.device).shape for x, _ in loader], 4)

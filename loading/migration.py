@@ -21,11 +21,11 @@ import numpy as np
 from loading import (
     arrays,
     catalogs,
-    splitting,
     image_files,
     labels,
     leaks,
     reading,
+    splitting,
     torch_datasets,
     tree,
 )

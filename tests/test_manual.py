@@ -114,5 +114,5 @@ def test_help_opens_with_one_line_and_examples_and_has_groups_and_defaults(scrip
     assert script == "experiment" or re.findall(r"\n  (--\w+)", text)[-1] in (
         "--backend",
         "--workers",
-        "--draft",
+        "--no_draft",
     )

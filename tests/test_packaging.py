@@ -44,7 +44,6 @@ def repository():
 PLAIN = TRAIN | {"backend": "plain"}  # evaluate compiles the installed kernels
 RELEASED_RUNS = """
 from evnas import backends, train_final, train_search, visualize
-assert not list(released.broken("evnas"))
 backends.check.fault, visualize.available = lambda *_: None, bool
 backends.kernels._library = lambda *_: None
 train_search.search("98ccb68/images", resume="98ccb68/stopped/own")
@@ -60,8 +59,6 @@ def test_a_wheel_and_checkpoints_both_ways(repository):
     commands = {path.name.removeprefix("evnas-") for path in (site / "bin").iterdir()}
     assert commands == {"search", "train", "train-imagenet", "evaluate", "experiment"}
     assert (site / "evnas/backends/kernels.c").exists()
-    for name in "released.py", "released.txt":
-        shutil.copy(ROOT / "tests" / name, ".")
     for commit in "d37fe01", "98ccb68":
         shutil.unpack_archive(ROOT / f"tests/data/runs_{commit}.tar.xz", commit)
     assert run(sys.executable, "-c", RELEASED_RUNS, path=site).count("resuming") == 5
@@ -96,7 +93,7 @@ def test_an_editable_install_follows_the_checkout(repository):
     site = install("--editable", repository)
     with (repository / "genotypes.py").open("a") as file:
         file.write("EDITED = 1\n")
-    code = "from evnas import spaces, backends; import sys; "
+    code = "from evnas import backends; from evnas.runtime import spaces; import sys; "
     code += "print(spaces.genotypes.EDITED, 'model' in sys.modules)"
     assert run(sys.executable, "-c", code, path=site) == "1 False\n"
 

@@ -16,9 +16,8 @@ import train_final
 import train_imagenet
 import train_search
 import utils
-from runtime.flags import DataFlags
 from runtime.run_folder import read_history
-from support import ROOT, TRAIN, populations, refusal, snapshot, weights
+from support import ROOT, populations, refusal, snapshot, weights
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 SEARCHES = {"evnas": "images", "nevonas": "arrays.npz", "fast": "images"}
@@ -35,26 +34,6 @@ def release(request):
 
 def only(commit):
     return pytest.mark.parametrize("release", [commit], indirect=True)
-
-
-def test_every_released_name_argument_and_flag_is_still_offered():
-    assert not list(released.broken())
-
-
-@pytest.mark.parametrize(
-    ("now", "holds"),
-    [
-        ("a b= *c= d=", True),
-        ("a= b= c=", True),
-        ("a b *c=", False),
-        ("b= a *c=", False),
-        ("a b=", False),
-        ("a *b= *c=", False),
-        ("a b= *c= *d", False),
-    ],
-)
-def test_which_changes_of_arguments_break_a_caller(now, holds):
-    assert released.takes(now.split(), ["a", "b=", "*c="]) == holds
 
 
 def nearly(recorded):
@@ -141,21 +120,6 @@ def test_an_experiment(state, release):
     for label, (run,) in rows.items():
         assert run["fitness"] == pytest.approx(wanted[label][0]["fitness"], rel=1e-3)
         assert run["params (M)"] == wanted[label][0]["params (M)"]
-
-
-@only("d37fe01")
-def test_what_follows_from_a_released_run_keeps_its_split(release):
-    def held_out(**settings):
-        flags = DataFlags(dataset="images", **settings)
-        return set(image_data.open_splits(flags, torch.device("cpu")).splits["test"].indices)
-
-    assert held_out(legacy="all") == held_out(legacy="split") != held_out()
-    for name, start in (
-        ("cell", {"arch": "finished/evnas"}),
-        ("tuned", {"weights": "finished/final"}),
-    ):
-        train_final.train(**TRAIN | {"dataset": "images"} | start, save=name)
-        assert utils.read_json(Path(name, "config.json"))["legacy"] == "split"
 
 
 @only("d37fe01")

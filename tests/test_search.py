@@ -12,6 +12,7 @@ import model
 import train_search
 import utils
 from runtime.spaces import SPACES
+from runtime.training import Learner
 from search_extras import fitnesses
 from support import (
     SEARCH,
@@ -70,7 +71,7 @@ def test_the_defaults_are_the_papers(given, wanted):
 def test_a_search_writes_its_folder_and_says_what_to_do_next(algo, space, capsys):
     main(words(SEARCH | {"algo": algo, "space": space, "layers": 3, "save": "run"}))
     result, last = json.loads(Path("run/result.json").read_text()), populations("run")[-1]
-    assert result["format"] == 1 and len(last) == 3
+    assert result["format"] == 2 and len(last) == 3
     assert result["fitness"] == max(member["fitness"] for member in last)
     assert ("front" in result) == ("novelty" in last[0]) == (algo == "nevonas")
     assert torch.load("run/checkpoint.pt", weights_only=True)["history"][-1]["generation"] == 2
@@ -171,9 +172,10 @@ def test_racing_scores_its_winner_exactly(monkeypatch):
 
 
 @pytest.mark.parametrize("space", SPACES)
-def test_the_batch_loops_never_read_from_the_device(space):
+def test_the_batch_loops_never_read_from_the_device(space, monkeypatch):
+    monkeypatch.setattr(Learner, "finite", lambda learner, loss: loss)  # an epoch's one wait
     run = scorer(torch.device("meta"), space=space)  # any read of a meta tensor raises
-    assert run.train_epoch(genes(2, space), 0).is_meta
+    assert run.train(genes(2, space), 0).loss.is_meta
     assert run.count_correct(torch.zeros(SPACES[space].gene_shape, device="meta"), 0, 20).is_meta
 
 
@@ -185,7 +187,7 @@ def test_mixed_precision(precision):
         set(),
     )
     mixed.net.register_forward_hook(lambda net, inputs, logits: dtypes.add(logits.dtype))
-    assert mixed.train(genes(2), 0) == pytest.approx(exact.train(genes(2), 0), rel=0.05)
+    assert mixed.train(genes(2), 0).loss == pytest.approx(exact.train(genes(2), 0).loss, rel=0.05)
     mixed.load_state_dict(exact.state_dict())
     logits = []
     for run in exact, mixed:
@@ -237,10 +239,10 @@ train_search.main(sys.argv[2:])
 """
 
 
-# The files are written in the order config, checkpoint, history, checkpoint, history, ...
+# The files are written in the order config, splits, checkpoint, history, checkpoint, history, ...
 @pytest.mark.parametrize(
     ("write", "more"),
-    [(2, {"preset": "fast"}), (5, {"algo": "nevonas"})],
+    [(2, {}), (3, {"preset": "fast"}), (6, {"algo": "nevonas"})],
 )
 def test_sigkill_in_the_middle_of_a_save(write, more):
     settings = SEARCH | more | {"generations": 4}
@@ -316,7 +318,7 @@ def test_trouble_stops_with_advice_and_the_checkpoint_resumes(trouble, monkeypat
     def full(file):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    def train_epoch(run, genes, generation):
+    def train(run, genes, generation):
         if generation == 1 and trouble == "diverged":
             run.net.classifier.weight.data.fill_(torch.inf)
         if generation == 1 and trouble == "disk is full":
@@ -325,9 +327,9 @@ def test_trouble_stops_with_advice_and_the_checkpoint_resumes(trouble, monkeypat
             raise torch.OutOfMemoryError("CUDA out of memory")
         return original(run, genes, generation)
 
-    original = train_search.Supernet.train_epoch
+    original = train_search.Supernet.train
     with monkeypatch.context() as patch:
-        patch.setattr(train_search.Supernet, "train_epoch", train_epoch)
+        patch.setattr(train_search.Supernet, "train", train)
         message = refusal(main, *words(SEARCH), "--save", "cut")
     assert trouble in message and ("--resume cut" in message) == (trouble != "diverged")
     main(["--resume", "cut"])

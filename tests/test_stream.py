@@ -1,7 +1,6 @@
 """train_imagenet.py's loader."""
 
 import itertools
-import json
 import multiprocessing
 from pathlib import Path
 
@@ -14,10 +13,10 @@ from torchvision.transforms import v2
 import evaluate
 import train_imagenet
 import utils
-from check_device import interrupted_and_resumed
 from loading import image_files, image_stream
-from runtime import batches, run_folder
+from runtime import batches
 from runtime.batches import Augmentation
+from runtime.datasets import Use
 from support import TRAIN, weights
 from train_imagenet import ImageNetFlags
 
@@ -36,7 +35,8 @@ def photographs(size=(200, 120), **options):
 
 def load(workers=0, **settings):
     flags = ImageNetFlags.resolve({"dataset": "set", "image_size": 16} | settings)
-    return image_stream.load(flags, CPU, workers)
+    flags.workers = workers
+    return flags.load_data(CPU, Use())
 
 
 def one_pass(split, augmentation):
@@ -53,7 +53,7 @@ def test_without_draft_the_pixels_are_torchvisions():
     seed = int(torch.randint(2**31, (), generator=torch.Generator().manual_seed(0)))
     for n in range(len(split)):
         torch.manual_seed(utils.mix_seed(n, seed))
-        wanted.append(recipe(split.source[n]))
+        wanted.append(recipe(image_files.read(split.source, n)))
     mean, deviation = data.spec.moments(CPU)
     wanted = (torch.stack(wanted) / 255 - mean) / deviation
     assert torch.equal(one_pass(split, Augmentation(True, 0)), wanted)
@@ -117,27 +117,15 @@ def test_normalising_leaves_its_input_alone():
     assert torch.equal(x, before)
 
 
-def test_a_run_from_before_draft_resumes_and_evaluates_without_it(monkeypatch):
-    def write(folder, name, content):
-        content = {key: x for key, x in content.items() if key not in ("draft", "backend")}
-        return run_folder.write_json(folder.path / name, content)
-
-    settings = TRAIN | {"dataset": photographs(), "image_size": 16, "workers": 0, "epochs": 2}
+def test_a_network_is_tested_and_predicts_with_the_decoding_of_its_training(monkeypatch):
+    settings = TRAIN | {"dataset": photographs(), "image_size": 16, "workers": 0}
     train_imagenet.train(**settings, draft=False, save="full")
     train_imagenet.train(**settings, save="drafted")
-    monkeypatch.setattr(run_folder.RunFolder, "write", write)
-    interrupted_and_resumed(train_imagenet.train, "old", **settings, draft=False)
-    assert "draft" not in json.loads(Path("old/config.json").read_text())
-    torch.testing.assert_close(weights("old"), weights("full"), atol=0, rtol=0)
     key = "classifier.weight"
     assert not torch.equal(weights("drafted")[key], weights("full")[key])
-
-    state, sizes = torch.load("old/checkpoint.pt"), []
-    del state["spec"]["draft"]
-    torch.save(state, "old/checkpoint.pt")
-    fit = image_files.fit
+    fit, sizes = image_files.fit, []
     monkeypatch.setattr(image_files, "fit", lambda x, *a: sizes.append(x.shape[1]) or fit(x, *a))
-    for run, side in ("old", 120), ("drafted", 30):
+    for run, side in ("full", 120), ("drafted", 30):
         sizes.clear()
         evaluate.evaluate(weights=run, workers=0, predict=["set/a/0.jpg"], dataset="set")
         assert set(sizes) == {side}

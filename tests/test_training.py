@@ -18,6 +18,7 @@ import model
 import train_final
 import train_imagenet
 import utils
+from runtime import batches
 from runtime.run_folder import read_history
 from support import (
     CELL_201,
@@ -77,7 +78,7 @@ def test_the_result_is_the_last_epochs_and_evaluate_agrees(monkeypatch):
     assert all(measured[key] == result[key] for key in ("params", "madds", "top1", "top5"))
 
     scores = iter([90.0, 40.0])
-    monkeypatch.setattr("loops.testing.accuracy", lambda *_: {"top1": next(scores)})
+    monkeypatch.setattr("runtime.testing.Outcomes.top", lambda *_: {"top1": next(scores)})
     assert train(**TRAIN | {"epochs": 2}, save="falling")["top1"] == 40
 
 
@@ -95,7 +96,7 @@ def test_the_batch_loop_never_reads_from_the_device_and_drop_path_rises():
 
 def test_accumulated_steps_are_the_whole_batchs(monkeypatch):
     monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda bn, x: x)  # its statistics are a part's
-    monkeypatch.setattr(image_data, "crop", lambda x, *_: x)
+    monkeypatch.setattr(batches, "crop", lambda x, *_: x)
     plain = {"no_flip": True, "cutout": False, "backend": "plain"}
     runs = [new_trainer(torch.device("cpu"), accumulate=n, **plain) for n in (1, 3)]
     before = runs[0].net.classifier.bias.clone()

@@ -33,7 +33,8 @@ def outcome(name, folder):
     result = run(**RUNS[name], backend="plain", save=folder)
     lines = [*read_history(Path(folder)), result]
     return [
-        {k: x for k, x in line.items() if "seconds" not in k and k != "folder"} for line in lines
+        {k: x for k, x in line.items() if "seconds" not in k and k not in ("folder", "format")}
+        for line in lines
     ]
 
 
