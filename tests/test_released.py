@@ -1,4 +1,4 @@
-"""What the releases offered: their names and flags, and run folders that they wrote elsewhere."""
+"""Run folders that the releases wrote, on another machine and in another place."""
 
 import json
 import shutil
@@ -17,23 +17,25 @@ import train_imagenet
 import train_search
 import utils
 from runtime.run_folder import read_history
-from support import ROOT, populations, refusal, snapshot, weights
+from support import ROOT, populations, refusal, snapshot, stored_splits, weights
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 SEARCHES = {"evnas": "images", "nevonas": "arrays.npz", "fast": "images"}
 STATES = ["stopped", "finished"]
 TRAININGS = {"final": "images", "arrays": "arrays.npz", "imagenet": "images"}
+SINCE_0_3 = {"groups": "patients", "copies": "patients", "tuned": "renamed", "shapes": "shapes"}
+SINCE_0_3 |= {"listed": "listed", "listed_as_0_2": "listed", "split_as_0_1": "images"}
 
 
-@pytest.fixture(params=["d37fe01", "98ccb68"])
+@pytest.fixture(params=["d37fe01", "98ccb68", "c8083a0"])
 def release(request):
     with tarfile.open(ROOT / f"tests/data/runs_{request.param}.tar.xz") as archive:
         archive.extractall(filter="data")
     return request.param
 
 
-def only(commit):
-    return pytest.mark.parametrize("release", [commit], indirect=True)
+def only(*commits):
+    return pytest.mark.parametrize("release", commits, indirect=True)
 
 
 def nearly(recorded):
@@ -50,11 +52,11 @@ def test_a_seeded_toy_run_has_its_recorded_history(name):
     assert toy_runs.outcome(name, "run") == nearly(json.loads(toy_runs.RECORD.read_text())[name])
 
 
-def trainings(state):
-    return torch.load(f"{state}/own/checkpoint.pt")["trainings"]
+def trainings(state, name="own"):
+    return torch.load(f"{state}/{name}/checkpoint.pt")["trainings"]
 
 
-@only("98ccb68")
+@only("98ccb68", "c8083a0")
 @pytest.mark.parametrize("state", ["stopped", "finished"])
 def test_a_search_among_or_after_its_finalists(state, release):
     wanted = utils.read_json(Path("finished/own/result.json"))
@@ -95,10 +97,25 @@ def test_searches(name, release):
 
 @pytest.mark.parametrize("name", TRAININGS)
 def test_trainings(name, release):
-    script, dataset = train_imagenet if name == "imagenet" else train_final, TRAININGS[name]
+    assert_opens_resumes_and_tests_as_before(name, TRAININGS[name])
+
+
+@only("c8083a0")
+@pytest.mark.parametrize("name", SINCE_0_3)
+def test_trainings_with_groups_copies_tables_and_inherited_rules(name, release):
+    assert_opens_resumes_and_tests_as_before(name, SINCE_0_3[name])
+
+
+def assert_opens_resumes_and_tests_as_before(name, dataset):
+    script, before = train_imagenet if name == "imagenet" else train_final, snapshot("finished")
     top1 = utils.read_json(Path("finished", name, "result.json"))["top1"]
     assert evaluate.evaluate(weights=f"finished/{name}", dataset=dataset, workers=0)["top1"] == top1
+    assert snapshot("finished") == before  # only a resumed run is written again
     assert script.train(resume=f"finished/{name}", dataset=dataset)["top1"] == top1
+    assert utils.read_json(Path("finished", name, "config.json"))["format"] == 2
+    again = evaluate.evaluate(weights=f"finished/{name}", dataset=dataset, workers=0)
+    assert again["top1"] == top1
+    assert sum(map(sum, again["confusion"])) == len(stored_splits(f"finished/{name}")["test"])
     script.train(resume=f"stopped/{name}", dataset=dataset)
     ours, theirs = history(f"stopped/{name}"), history(f"finished/{name}")
     close = 0.15 if name == "imagenet" else 0.01  # BN on its 1x1 maps magnifies rounding
@@ -130,3 +147,22 @@ def test_a_released_network_is_not_tested_on_a_redrawn_split(release):
     assert sum(map(sum, evaluate.evaluate(weights="finished/final")["confusion"])) == 8
     shutil.copy("images/a/0.png", "images/a/new.png")
     assert "the data has changed" in refusal(evaluate.main, "--weights", "finished/final")
+
+
+@only("c8083a0")
+@pytest.mark.parametrize("state", STATES)
+def test_a_choice_among_whole_networks(state, release):
+    wanted, before = utils.read_json(Path("finished/whole/result.json")), trainings(state, "whole")
+    found = train_search.search("patients", resume=f"{state}/whole")
+    assert before.items() <= trainings(state, "whole").items()
+    assert (found["genotype"], found["training"]) == (wanted["genotype"], wanted["training"])
+
+
+def test_what_starts_from_an_old_run_keeps_its_split(release):
+    toy = {"dataset": "images", "epochs": 1, "batch_size": 8, "device": "cpu"}
+    train_final.train(**toy, weights="finished/final", save="tuned")
+    train_final.train(**toy, arch="finished/evnas", init_channels=2, num_cells=1, save="trained")
+    train_final.train(resume="finished/final", dataset="images")  # which writes its splits.csv
+    train_search.search("images", resume="finished/evnas")
+    for new, old in ("tuned", "finished/final"), ("trained", "finished/evnas"):
+        assert sorted(stored_splits(new)["test"]) == sorted(stored_splits(old)["test"])
