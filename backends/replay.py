@@ -58,6 +58,7 @@ class Replayed:
             # would go on using (pytorch#193402).
             self.room, self.recordings = 0, {}
             # A failed recording can leave torch's generator recording; a whole one ends that.
+            # Before torch 2.8, none could begin after a failure.
             with contextlib.suppress(Exception):
                 self._record(torch.clone, inputs[0])
             self.failed(error)

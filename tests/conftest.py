@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from runtime import datasets
+from stand_ins import pretend_cuda
 from support import ROOT, SHARED, unpack_cifar
 
 os.environ["TRITON_INTERPRET"] = "1"  # the tests run Triton's kernels on the CPU
@@ -52,3 +53,8 @@ def _without_pictures(request, monkeypatch):
 def _unchecked(monkeypatch):
     """For files of many toy runs, which the check of the back end would outlast."""
     monkeypatch.setattr("backends.check.fault", lambda *_: None)
+
+
+@pytest.fixture
+def _an_old_gpu(monkeypatch):
+    pretend_cuda(monkeypatch, (7, 5))

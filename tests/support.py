@@ -1,5 +1,6 @@
 """What the tests share: toy settings, made-up data sets and processes."""
 
+import copy
 import csv
 import os
 import subprocess
@@ -10,15 +11,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
+import evaluate
+from backends import Cpu
 from runtime import datasets
+from runtime.flags import DataFlags
 from runtime.run_folder import read_history
-from runtime.spaces import read_arch
+from runtime.spaces import DARTS, read_arch
+from runtime.training import Backend, Work
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+
+PAPERS = "genotypes.py operations.py model_search.py model.py evolution.py novelty.py".split()
+CORE = [*PAPERS, "train_search.py", "train_final.py", "utils.py"]
+CORE += [f"runtime/{path.name}" for path in ROOT.glob("runtime/*.py")]
 
 CPU = torch.device("cpu")
 _TOY = {"dataset": "shapes", "max_images": 40, "image_size": 8, "init_channels": 2}
@@ -128,3 +138,81 @@ def unpack_cifar(folder):
         ["tar", "-xf", archive, "--wildcards", "*test/*/00??.jpg"], cwd=folder, check=True
     )
     return str(folder)
+
+
+WORK = Work(CPU, (3, 16, 16))
+
+
+def toy_supernet(space, width):
+    torch.manual_seed(0)
+    return space.supernet(width, 10, 4 if space is DARTS else 1)
+
+
+def assert_like_plain(net, x, *alpha):
+    """Logits, gradients and statistics of a training pass, and then a supernet's scorer."""
+    plain, ours = Backend(copy.deepcopy(net), WORK), Cpu(net, WORK)
+    logits = [backend(x, *alpha) if alpha else backend(x)[0] for backend in (ours, plain)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+    sum(F.cross_entropy(y, torch.arange(len(x))) for y in logits).backward()
+    for (key, p), q in zip(plain.named_parameters(), ours.parameters(), strict=True):
+        assert (q.grad - p.grad).norm() <= 0.02 * p.grad.norm() + 1e-6, key
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict(), atol=1e-4, rtol=1e-4)
+    if alpha:
+        with torch.no_grad():
+            scorers = [backend.scorer(*alpha, x) for backend in (ours, plain)]
+            for images in torch.randn_like(x), x[:1]:
+                torch.testing.assert_close(*(one(images) for one in scorers), atol=1e-4, rtol=0)
+
+
+def loaded(dataset, train_portion=None, **settings):
+    return load_data(DataFlags(dataset=dataset, **settings), CPU, "darts", train_portion)
+
+
+def npz(x, y, **more):
+    np.savez("set.npz", x_train=x, y_train=y, **more)
+    return "set.npz"
+
+
+def noise_images(*shape):
+    return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+
+
+def noise(cell):
+    return np.random.default_rng(list(str(cell).encode())).random()
+
+
+def dilated(cell):
+    return sum(op == "dil_conv_3x3" for op, _ in cell.normal)
+
+
+def save_noise(*paths, seed=None):
+    """Noise: the same for one seed, and else another for each path."""
+    for path in paths:
+        rng = np.random.default_rng(list(path.encode()) if seed is None else seed)
+        Path("set", path).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype="u1")).save(Path("set", path))
+
+
+def write_table(header, rows, name="labels.csv"):
+    Path("set", name).write_text("\n".join([header, *rows]))
+
+
+def loaded_set(portion=None, **settings):
+    return load_data(DataFlags(**{"dataset": "set"} | settings), CPU, "darts", portion)
+
+
+def split_sizes(data):
+    return {name: len(split) for name, split in data.splits.items()}
+
+
+def count_tested(**settings):
+    return sum(map(sum, evaluate.evaluate(weights="run", **settings)["confusion"]))
+
+
+def nearly(recorded):
+    """Another processor rounds otherwise."""
+    if isinstance(recorded, dict):
+        return {key: nearly(x) for key, x in recorded.items()}
+    if isinstance(recorded, list):
+        return list(map(nearly, recorded))
+    return pytest.approx(recorded, rel=2e-3) if isinstance(recorded, float) else recorded

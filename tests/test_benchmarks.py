@@ -1,4 +1,4 @@
-"""That the benchmarks run. Their timings are never asserted."""
+"""Tests of benchmarks/."""
 
 import re
 from types import SimpleNamespace
@@ -8,10 +8,30 @@ import torch
 
 import approximations
 import check_device
+import memory
 import speed
 from stand_ins import pretend_cuda
-from support import SEARCH
+from support import ROOT, SEARCH
 from train_search import search
+
+
+@pytest.mark.usefixtures("_an_old_gpu")
+@pytest.mark.parametrize("command", memory.COMMANDS)
+def test_the_default_runs_stay_on_the_device_and_within_the_manuals_memory(command):
+    pytest.importorskip("triton")
+    manual = (ROOT / "docs/speed.md").read_text("utf-8")
+    stated = float(re.search(rf"\| `{command}` \| ([\d.]+)", manual)[1])
+    needed, faults = memory.trace(command)
+    assert not faults and 0.8 * stated < needed <= stated
+
+
+@pytest.mark.usefixtures("_an_old_gpu")
+def test_the_trace_notices_a_tensor_on_the_cpu_and_a_wait():
+    with memory.Trace() as trace:
+        x = torch.ones(250, device="meta") * torch.ones(())
+        torch.ones(1).item()
+    assert {"aten.mul.Tensor", "aten._local_scalar_dense.default"} <= trace.faults.keys()
+    assert trace.peak >= 2 * x.nbytes > trace.now
 
 
 def run_check(monkeypatch, *arguments):

@@ -1,207 +1,79 @@
-"""The networks against the authors' outputs, the plain baseline and torch's own kernels."""
-
-import hashlib
-import json
-import zlib
+"""Tests of networks/."""
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
-import baseline
+import backends
+import evaluate
 import genotypes
 import model
-import model_search
-import operations
-from backends import Cpu
-from runtime.spaces import DARTS, NB201
+import networks
+from networks import muon, pooled
 from runtime.training import Work
-from search_extras import proxy
-from search_extras.sizes import Sizes
-from support import ROOT, final_network
+from support import CELL_201, CPU
 
-SETS = {
-    "cifar10": (model.NetworkCIFAR, 36, 10, 20),
-    "cifar100": (model.NetworkCIFAR, 36, 100, 20),
-    "imagenet": (model.NetworkImageNet, 48, 1000, 14),
-}
+pytestmark = pytest.mark.usefixtures("_unchecked")
 
 
-def standard(name, dataset):
-    kind, *size = SETS[dataset]
-    return kind(*size, True, genotypes.PUBLISHED[name])
+def test_plain_cnn_is_the_usual_six_convolutions():
+    def block(C_in, C_out, pool=False):
+        conv = nn.Conv2d(C_in, C_out, 3, padding=1, bias=False)
+        return [conv, *[nn.MaxPool2d(2)] * pool, nn.BatchNorm2d(C_out), nn.ReLU()]
 
-
-@torch.no_grad()
-def fill(net):
-    for key, p in net.named_parameters():
-        n = torch.from_numpy(
-            np.random.RandomState(zlib.crc32(key.encode())).standard_normal(p.shape)
-        )
-        p.copy_(n / p[0].numel() ** 0.5 if p.dim() > 1 else key.endswith("weight") + 0.1 * n)
-
-
-@pytest.mark.parametrize("fast", [False, True])
-def test_reference_outputs(fast):
-    reference = json.loads((ROOT / "tests/data/reference_outputs.json").read_text())
-    for seed, text in reference["derived"].items():
-        assert str(genotypes.derive(np.random.RandomState(int(seed)).rand(2, 14, 8))) == text
-    assert len({case["network"] for case in reference["networks"]}) == 3
-    for case in reference["networks"]:
-        size, seed, side = (case["C"], 10, case["layers"]), case["seed"], case["image_size"]
-        x = torch.from_numpy(
-            np.random.RandomState(seed).standard_normal((4, 3, side, side))
-        ).float()
-        if case["network"] == "supernet":
-            net = model_search.Network(*size)
-        else:
-            net = getattr(model, case["network"])(
-                *size, True, genotypes.PUBLISHED[case["genotype"]]
-            )
-        fill(net)
-        if fast:
-            net = Cpu(net, Work(torch.device("cpu"), ()))
-        if case["network"] == "supernet":
-            logits = net(x, torch.from_numpy(4 * np.random.RandomState(seed).rand(2, 14, 8)))
-        else:
-            logits, aux = net(x)
-            assert aux[0].tolist() == pytest.approx(case["aux_logits_of_image_0"], abs=1e-3)
-        assert logits[0].tolist() == pytest.approx(case["logits_of_image_0"], abs=1e-3)
-        F.cross_entropy(logits, torch.arange(4)).backward()
-        norm = nn.utils.get_total_norm([p.grad for p in net.parameters() if p.grad is not None])
-        assert norm.item() == pytest.approx(case["gradient_norm"], rel=0.01)
-
-
-def test_published_cells_and_their_sizes():
-    cells = json.loads((ROOT / "tests/data/published_cells.json").read_text())["cells"]
-    assert cells.keys() == genotypes.PUBLISHED.keys() and len(cells) == 16
-    for name, cell in cells.items():
-        ours = json.loads(json.dumps(genotypes.PUBLISHED[name]))
-        assert ours == [cell[field] for field in genotypes.Genotype._fields]
-        for dataset in SETS:
-            side = 224 if dataset == "imagenet" else 32
-            assert model.sizes(standard(name, dataset), (3, side, side)) == {
-                "params": cell["computed"]["params"][dataset],
-                "madds": cell["computed"]["madds_conv_only"][dataset],
-            }
-
-
-@pytest.mark.parametrize(
-    ("name", "dataset", "digest"),
-    [
-        ("EvNAS_A", "cifar10", "ef75afee3564ac34"),
-        ("EvNAS_A", "imagenet", "2d7e5ecf832b0cd6"),
-        ("DARTS_V2", "cifar10", "f57517b102f4b570"),
-        ("DARTS_V2", "imagenet", "4684b782be6ee0b8"),
-        ("AmoebaNet", "cifar10", "843b517c7504750b"),
-        ("supernet", None, "549b5a3b09a37e61"),
-    ],
-)
-def test_checkpoint_keys_are_those_of_darts(name, dataset, digest):
-    net = standard(name, dataset) if dataset else model_search.Network(16, 10, 8)
-    lines = [
-        f"{key} {'x'.join(map(str, x.shape))}"
-        for key, x in net.state_dict().items()
-        if not key.endswith("num_batches_tracked")
-    ]
-    assert hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()[:16] == digest
-
-
-def test_parameter_counts():
-    assert model.count_params(model_search.Network(16, 10, 8)) == 1_930_618
-    assert model.count_params(model_search.Network(16, 100, 8)) == 1_953_748
-    assert model.count_params(model_search.Network201(16, 10, 5)) == 1_686_106
-    cell = genotypes.Genotype201(("nor_conv_1x1", "nor_conv_3x3", "nor_conv_3x3", *["none"] * 3))
-    assert model.count_params(final_network(NB201, cell, 10, 3)) == 73_306 + 28_000 + 2 * 243_040
-
-
-@pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
-def test_the_definition_is_the_baseline_and_calls_every_layer(space):
-    network, depth = (baseline.Network, 3) if space is DARTS else (baseline.Network201, 1)
-    plain, ours, called = network(4, 10, depth), space.supernet(4, 10, depth), []
-    ours.load_state_dict(plain.state_dict())
-    for module in *plain.modules(), *ours.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = None
-    layers = [module for module in ours.modules() if not list(module.children())]
-    for layer in layers:
-        layer.register_forward_hook(lambda layer, *_: called.append(layer))
-    x, alpha = torch.randn(4, 3, 16, 16), 3 * torch.rand(space.gene_shape)
-    torch.testing.assert_close(ours(x, alpha), plain(x, alpha), atol=1e-4, rtol=0)
-    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
-    assert sorted(map(id, called)) == sorted(map(id, layers))
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_average_pooling_is_torchs(seed):
-    rng = np.random.default_rng(seed)
-    C, height, width, stride = rng.integers(1, [5, 10, 10, 3]).tolist()
-    x, results = torch.randn(2, C, height, width, requires_grad=True), []
-    theirs = nn.AvgPool2d(3, stride, 1, count_include_pad=False)
-    for pool in operations.OPS["avg_pool_3x3"](C, stride, False), theirs:
-        results.append([y := pool(x), *torch.autograd.grad(y.square().sum(), x)])
-    torch.testing.assert_close(*results)
+    widths = [(3, 16), (16, 32, True), (32, 32), (32, 64, True), (64, 64, True), (64, 64)]
+    layers = [layer for one in widths for layer in block(*one)]
+    theirs = nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    ours = pooled.Network(networks.CONVOLUTION, "plain", "max", (16, 1), (3, 10))
+    ours.load_state_dict(dict(zip(ours.state_dict(), theirs.state_dict().values(), strict=True)))
+    x = torch.randn(4, 3, 32, 32)
+    torch.testing.assert_close(ours(x)[0], theirs(x))
+    assert evaluate.evaluate(arch="PlainCNN") == model.sizes(ours, (3, 32, 32))
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_size_channels_and_classes(seed):
-    rng = np.random.default_rng(seed)
-    channels, height, width, classes, C = rng.integers([1, 8, 8, 2, 2], [7, 70, 70, 40, 7]).tolist()
-    x = torch.randn(2, channels, height, width).contiguous(memory_format=torch.channels_last)
-    cell, alpha = DARTS.derive(rng.random((2, 14, 8))), torch.rand(6, 5)
-    cell = genotypes.AmoebaNet if seed % 4 == 0 else cell
-    outputs = []
-    for network in model.NetworkCIFAR, model.NetworkImageNet:
-        net = network(C, classes, 3 + seed % 3, True, cell, channels)
-        net.drop_path_prob = 0.2
-        outputs += Cpu(net, Work(x.device, ()))(x)
-    outputs.append(model.Network201(C, classes, 1, NB201.derive(alpha), channels)(x)[0])
-    outputs.append(model_search.Network201(C, classes, 1, channels)(x, alpha))
-    outputs.append(model_search.Network(C, classes, 3, channels)(x, torch.rand(2, 14, 8)))
-    assert {y.shape for y in outputs} == {(2, classes)}
-    assert sum(outputs).isfinite().all()
-    sum(outputs).sum().backward()
+def test_a_cell_without_its_dead_edges_is_the_papers_cell(seed):
+    cell = genotypes.derive_201(
+        np.random.default_rng(seed).random((6, 5)) + np.array([0.3, 0, 0, 0, 0])
+    )
+    theirs, ours = model._Cell201(cell, 4).eval(), pooled._Cell(cell, 4).eval()
+    for op, (*edge, _) in zip(ours.ops, ours.edges, strict=True):
+        op.load_state_dict(theirs._ops[genotypes.EDGES_201.index(tuple(edge))].state_dict())
+    x = torch.randn(2, 4, 5, 5)
+    torch.testing.assert_close(ours(x), theirs(x))
 
 
-def test_drop_path_drops_whole_samples_and_keeps_the_mean():
+@pytest.mark.parametrize("skeleton", pooled.SKELETONS)
+def test_the_fast_path_on_each_skeleton(skeleton):
     torch.manual_seed(0)
-    x = operations.drop_path(torch.ones(4000, 2, 2, 2), 0.2).flatten(1)
-    assert (x == x[:, :1]).all() and x.unique().tolist() == [0, 1.25]
-    assert x.mean() == pytest.approx(1, abs=0.03)
+    net = pooled.Network(genotypes.parse(CELL_201), skeleton, "mean", (8, 2), (1, 5))
+    errors = backends.check.errors(backends.Cpu, net, Work(CPU, (1, 19, 28)))
+    assert errors["logits"] < 1e-4 and errors["gradients"] < 0.02
 
 
-@pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
-def test_sizes_add_up_and_shrinking_meets_any_possible_limit(space):
-    rng, sizes = np.random.default_rng(0), Sizes(space, 7, (1, 9, 12))
-    for genes in rng.random((4, *space.gene_shape)):
-        built = model.sizes(final_network(space, space.derive(genes), 7, 1), (1, 9, 12))
-        assert sizes(genes).tolist() == list(built.values())
-    least = sizes.smallest()
-    for genes in rng.random((40, *space.gene_shape)).round(1):  # rounded, so with ties
-        assert (sizes(genes) >= least).all()
-        limits = least + rng.choice([0, 0.3, 0.8, 1], 2) * (sizes(genes) - least)
-        shrunk = sizes.shrink(genes, limits, rng)
-        assert (sizes(shrunk) <= limits).all() and 0 <= shrunk.min() <= shrunk.max() <= 1
-        assert (shrunk == genes).all() == (sizes(genes) <= limits).all()
+def test_an_orthogonalised_gradient_keeps_its_directions_and_evens_their_sizes():
+    torch.manual_seed(0)
+    u, _, v = torch.linalg.svd(torch.randn(8, 30), full_matrices=False)
+    found = u.T @ muon._orthogonal(u @ torch.logspace(0, -1.3, 8).diag() @ v) @ v.T
+    torch.testing.assert_close(found, found.diag().diag(), atol=1e-4, rtol=0)
+    assert 0.6 < found.diag().min() < found.diag().max() < 1.25
 
 
-def test_the_proxy_on_cells_worked_by_hand():
-    def measures(*ops):
-        torch.manual_seed(0)
-        net = model.Network201(4, 10, 1, genotypes.Genotype201(ops))
-        first = proxy._trace(net, torch.randn(8, 3, 16, 16), torch.arange(8))[0]
-        capacity = round(1e6 * proxy._capacity(net).item())
-        return proxy._fidelity(*first).item(), capacity, model.count_params(net)
-
-    identity = measures("none", "none", "none", "skip_connect", "none", "none")
-    assert identity[0] == pytest.approx(1) and identity[1] == identity[2]
-    dead_end = measures("nor_conv_3x3", "none", "none", "skip_connect", "none", "none")
-    assert dead_end[1] == identity[1] < dead_end[2]
-    assert abs(measures(*["nor_conv_3x3"] * 6)[0]) < 0.2
-    assert measures(*["none"] * 6)[0] == 0
-    noise = torch.randn(8, 4, 64, 64)
-    assert proxy._sharpness(noise) == pytest.approx(1, abs=0.02)
-    # Neighbouring 3x3 windows share six of their nine pixels.
-    assert proxy._sharpness(F.avg_pool2d(noise, 3, 1)) == pytest.approx(1 / 3, abs=0.02)
+@pytest.mark.parametrize("second", [[0.0, 0.0, 5.0], [0.0, 0.0, float("inf")]])
+def test_two_steps_of_muon_by_hand(second):
+    net = torch.nn.Sequential(*(torch.nn.Conv2d(3, out, 1, bias=False) for out in (3, 1)))
+    first, weight = net.parameters()
+    sgd = torch.optim.SGD([first, weight], 0.1)
+    sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+    muon.orthogonalise(sgd, net)
+    start, weight.data = first.detach().clone(), torch.tensor([2.0, 0, 0]).view_as(weight)
+    for grad in ([0.0, 10.0, 0.0], second):
+        first.grad, weight.grad = torch.ones_like(first), torch.tensor(grad).view_as(weight)
+        sgd.step()
+    # A single row's update is its direction. Three iterations take its length from 1 to 0.7207.
+    length, unit = 2.8 * 0.1 * 0.7207, lambda *x: torch.tensor(x) / torch.tensor(x).norm()
+    nesterov = unit(0, 0.6 * 0.6 * 10, 1.6 * 5) if second[2] == 5 else unit(0, 1.0, 0)
+    expected = unit(1, -length, 0) - length * nesterov
+    torch.testing.assert_close(weight.detach().flatten(), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(first.detach(), start - 0.2)

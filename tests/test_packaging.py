@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import evaluate
-from support import ENVIRONMENT, ROOT, SEARCH, TRAIN, populations, snapshot, words
+from support import CORE, ENVIRONMENT, ROOT, SEARCH, TRAIN, populations, snapshot, weights, words
 from train_final import train
 from train_search import search
 
@@ -96,6 +97,49 @@ def test_an_editable_install_follows_the_checkout(repository):
     code = "from evnas import backends; from evnas.runtime import spaces; import sys; "
     code += "print(spaces.genotypes.EDITED, 'model' in sys.modules)"
     assert run(sys.executable, "-c", code, path=site) == "1 False\n"
+
+
+ALONE = """
+import train_final, train_search
+toy = "--dataset shapes --max_images 40 --init_channels 2 --layers 3 --batch_size 10 --device cpu"
+search = "--pop_size 2 --generations 1 --nodes 2"
+RUNS = {
+    "evnas": (train_search, f"--algo evnas --seed 2 {search} {toy}"),
+    "nevonas": (train_search, f"--algo nevonas {search} {toy}"),
+    "final": (train_final, f"--arch EvNAS_A --epochs 1 {toy}"),
+}
+for name, (script, flags) in RUNS.items():
+    script.main([*flags.split(), "--save", f"{FOLDER}/{name}", *MORE])
+"""
+NEEDS = """
+for script, flags in [
+    (train_search, "--preset fast"),
+    (train_search, "--max_params 1"),
+    (train_search, "--dataset mnist"),
+    (train_final, "--dataset runtime"),
+    (train_final, "--arch cell.txt"),
+    (train_final, "--dataset shapes --max_images 20 --layers 3 --orthogonal"),
+    (train_final, "--weights alone/final"),
+]:
+    try:
+        script.main(flags.split())
+    except SystemExit as exit:
+        print(exit.code)
+"""
+
+
+def test_the_core_alone_runs_the_plain_modules_and_names_what_a_flag_needs():
+    Path("core/runtime").mkdir(parents=True)
+    for name in CORE:
+        shutil.copy(ROOT / name, Path("core", name))
+    program = f"FOLDER, MORE = 'alone', []{ALONE}{NEEDS}"
+    output = run(sys.executable, "-c", program, directory="core")
+    exec(ALONE, {"FOLDER": "plain", "MORE": ["--backend", "plain"]})
+    for name in "evnas", "nevonas", "final":
+        ours, theirs = weights(f"core/alone/{name}"), weights(f"plain/{name}")
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    wanted = ["search_extras/"] * 2 + ["loading/"] * 3 + ["networks/", "checkpoints.py"]
+    assert re.findall(r"error: .* needs (\S+) of evnas: copy it", output) == wanted
 
 
 STRANGER = """

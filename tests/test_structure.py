@@ -3,7 +3,7 @@
 import ast
 import re
 
-from support import ROOT
+from support import CORE, PAPERS, ROOT
 
 FOLDERS = [path.parent for path in ROOT.glob("*/__init__.py")]
 SOURCE = [path for folder in (ROOT, *FOLDERS) for path in folder.glob("*.py")]
@@ -12,20 +12,9 @@ TREES = {path: ast.parse(path.read_text("utf-8")) for path in SOURCE}
 TREES |= {path: ast.parse(path.read_text("utf-8")) for path in ROOT.glob("benchmarks/*.py")}
 
 
-def layer(path):
-    """Its row in the manual's table of layers, counted from the top."""
-    table = (ROOT / "docs/architecture.md").read_text("utf-8").partition("| Layer |")[2]
-    rows = [re.findall("`(.*?)`", row) for row in table.partition("\n\n")[0].splitlines()]
-    name = path.relative_to(ROOT).as_posix()
-    for wanted in name, name.partition("/")[0] + "/":
-        for n in (n for n, row in enumerate(rows) if wanted in row):
-            return n
-    raise LookupError(f"{name} is in no layer")
-
-
-def imported(tree):
-    """The project's files that a module imports."""
-    for node in ast.walk(tree):
+def imported(nodes):
+    """The project's files that these statements import."""
+    for node in nodes:
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom):
             names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
@@ -49,9 +38,15 @@ def private_names(tree):
     return [{name for name in names if re.match("_[a-zA-Z]", name)} for names in (defined, used)]
 
 
-def test_no_import_runs_up_the_table():
-    pairs = [(path, other) for path in SOURCE for other in imported(TREES[path])]
-    assert len(pairs) > 200 and not [(a, b) for a, b in pairs if layer(b) < layer(a)]
+def test_the_papers_files_import_only_each_other():
+    papers = {ROOT / name for name in PAPERS}
+    assert {other for path in papers for other in imported(ast.walk(TREES[path]))} < papers
+
+
+def test_the_core_imports_an_extension_only_within_a_function():
+    core = {ROOT / name for name in CORE}
+    assert len(core) == 18
+    assert {other for path in core for other in imported(TREES[path].body)} < core
 
 
 def test_an_underscore_name_is_used_only_in_its_file():
@@ -62,9 +57,5 @@ def test_an_underscore_name_is_used_only_in_its_file():
 
 def test_both_rules_see_a_breach():
     tree = ast.parse("from search_extras import trials\nfrom utils import _a\nflags._b(self._c)")
-    assert (
-        max(map(layer, imported(tree)))
-        > min(map(layer, imported(tree)))
-        < layer(ROOT / "learner.py")
-    )
+    assert {ROOT / "search_extras/trials.py", ROOT / "utils.py"} < {*imported(tree.body)}
     assert private_names(tree) == [set(), {"_a", "_b", "_c"}]

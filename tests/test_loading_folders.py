@@ -1,4 +1,4 @@
-"""Data sets as they are distributed."""
+"""Tests of loading/folders.py, arrays.py and image_files.py: data sets as they are distributed."""
 
 import io
 import struct
@@ -7,16 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image, ImageOps
 from torchvision import datasets
 
 import train_final
 from loading import image_files
 from runtime.flags import DataFlags
-from support import image_folder, load_data, refusal
+from support import CPU, image_folder, load_data, refusal
 
-CPU = torch.device("cpu")
 SPELLINGS = [
     {"train": "train", "val": "val", "test": "test"},
     {"train": "Training", "val": "Validation", "test": "Testing"},

@@ -1,21 +1,22 @@
+"""Tests of experiment.py and experiments/."""
+
 import csv
 import itertools
 import shlex
 import shutil
 from pathlib import Path
 
-import matplotlib.figure
 import numpy as np
 import pytest
 import scipy.stats
-from matplotlib.backends.backend_agg import FigureCanvasAgg
+from scipy import stats
 
 import experiment
 import genotypes
 import train_search
 import utils
 import visualize
-from experiments import comparison, searches, series
+from experiments import comparison, ranking, searches, series
 from support import (
     CELL_201,
     SEARCH,
@@ -29,8 +30,6 @@ from support import (
     words,
 )
 from train_search import SearchFlags
-
-pytestmark = pytest.mark.usefixtures("_unchecked")
 
 TOY = words(SEARCH | {"generations": 1, "max_images": 20})
 TRAINING = ["--train", shlex.join(words(TRAIN | {"max_images": 10}))]
@@ -50,6 +49,7 @@ def table(tmp_path_factory):
     return str(path)
 
 
+@pytest.mark.usefixtures("_unchecked")
 @pytest.mark.parametrize(
     ("name", "labels", "setting", "values"),
     [
@@ -72,6 +72,7 @@ def test_the_papers_comparisons(name, labels, setting, values, table):
         assert run["cifar10_test"] == 50 + 5 * cell.count("nor_conv_3x3")
 
 
+@pytest.mark.usefixtures("_unchecked")
 def test_evnas_protocol_retrains_the_best_of_four():
     experiment.main(["evnas_protocol", *TOY, *TRAINING, "--repeats", "2", "--save", "e"])
     *searches, (label, again) = rows("e").items()
@@ -79,6 +80,7 @@ def test_evnas_protocol_retrains_the_best_of_four():
     assert label.startswith(max(searches, key=lambda row: row[1][0]["trained top1"])[0])
 
 
+@pytest.mark.usefixtures("_unchecked")
 def test_each_member_of_a_front_is_trained():
     experiment.main(["nevonas_front", *TOY, *TRAINING, "--pop_size", "6", "--save", "e"])
     front = utils.read_json(Path("e/1-NEvoNAS/seed18/result.json"))["front"]
@@ -86,6 +88,7 @@ def test_each_member_of_a_front_is_trained():
     assert [utils.read_json(p)["genotype"] for p in trained] == [m["genotype"] for m in front]
 
 
+@pytest.mark.usefixtures("_unchecked")
 @pytest.mark.parametrize("fitness", ["proxy", "supernet"])
 def test_ranking(table, fitness):
     experiment.main(["ranking", *TOY, "--fitness", fitness, "--table", table, "--sample", "20"])
@@ -94,6 +97,7 @@ def test_ranking(table, fitness):
     assert difference["tau"] == pytest.approx(ours["tau"] - size["tau"])
 
 
+@pytest.mark.usefixtures("_unchecked")
 def test_a_killed_experiment_repeats_no_finished_run():
     arguments = ["custom", "--settings", "--no_crossover", "--decode_k 3", *words(SEARCH)]
     process = start("experiment.py", *arguments, "--seeds", 0, 1, "--save", "e")
@@ -112,6 +116,7 @@ def test_a_killed_experiment_repeats_no_finished_run():
     assert "another experiment" in refusal(experiment.main, "sweep_k", "--save", "e")
 
 
+@pytest.mark.usefixtures("_unchecked")
 def test_a_demo_reduces_the_trainings_too(monkeypatch):
     asked = []
     monkeypatch.setattr(searches, "train", lambda **x: asked.append(x) or {"top1": 1, "params": 1})
@@ -119,6 +124,7 @@ def test_a_demo_reduces_the_trainings_too(monkeypatch):
     assert [(x["epochs"], x["num_cells"], x["init_channels"]) for x in asked] == [(4, 1, 4)] * 3
 
 
+@pytest.mark.usefixtures("_unchecked")
 def test_a_csv_row_for_each_run():
     settings = ["--settings", "--decode none", "--pop_size 4", "--preset", "fast"]
     experiment.main(["custom", *settings, *TOY, "--seeds", "3", "5", "--save", "e"])
@@ -132,6 +138,7 @@ def test_a_csv_row_for_each_run():
     assert (runs[2]["cell"], float(runs[2]["fitness"])) == (found["genotype"], found["fitness"])
 
 
+@pytest.mark.usefixtures("_unchecked")
 def test_quoted_settings():
     assert "use --seeds" in refusal(experiment.main, "custom", "--settings", "--seed 1", "--seed 2")
     assert "quote open" in refusal(experiment.main, "custom", "--settings", "--dataset Bob's")
@@ -139,6 +146,7 @@ def test_quoted_settings():
     assert found == {"dataset": r"C:\new\#1", "data": r"D:\Bob's a"}
 
 
+@pytest.mark.usefixtures("_unchecked")
 def test_more_seeds_after_a_move_and_after_the_data_was_replaced(monkeypatch):
     image_folder("project/set")
     with monkeypatch.context() as patch:
@@ -155,6 +163,7 @@ def test_more_seeds_after_a_move_and_after_the_data_was_replaced(monkeypatch):
     assert snapshot("renamed/e") == before
 
 
+@pytest.mark.usefixtures("_unchecked")
 def test_compare_trains_at_one_size_beside_resnet():
     training = words(TRAIN | {"max_images": 10})
     experiment.main(
@@ -185,6 +194,7 @@ def test_compare_trains_at_one_size_beside_resnet():
     assert Path("runs/compare/table.md").read_text("utf-8").count("the noise of") == 3
 
 
+@pytest.mark.usefixtures("_unchecked")
 @pytest.mark.parametrize("seeds", [2, 3, 5, 10])
 def test_the_noise_is_that_of_students_test(seeds):
     first, second = np.random.default_rng(seeds).normal(size=(2, seeds))
@@ -194,23 +204,7 @@ def test_the_noise_is_that_of_students_test(seeds):
         assert verdict in comparison._lead(first + share * np.ptp(interval) / 2, second)
 
 
-@pytest.mark.pictures
-def test_several_runs_in_one_picture():
-    for name in "one", "two":
-        train_search.search(fitness=lambda cell: len(str(cell)), generations=len(name), save=name)
-    visualize.main(["one", "two", "both.svg"])
-    assert all(
-        f"<!-- {x} -->" in Path("both.svg").read_text() for x in ("one", "two", "best fitness")
-    )
-
-
-@pytest.mark.pictures
-def test_runs_draw_their_own_pictures():
-    experiment.main(["nevonas_front", *TOY, *TRAINING, "--pop_size", "2", "--save", "e"])
-    drawn = {path.name for path in Path("e").rglob("*.png") if path.read_bytes()[1:4] == b"PNG"}
-    assert drawn == {f"{name}.png" for name in "cell search front training comparison".split()}
-
-
+@pytest.mark.usefixtures("_unchecked")
 @pytest.mark.pictures
 def test_users_text_stays_text():
     visualize.draw_comparison({r"$\broken{$": [[1, 2]], "_b": [[2, 1]]}, "$y$", "c.svg")
@@ -218,17 +212,53 @@ def test_users_text_stays_text():
     assert r"| a\|\<b\> |" in series._tabulate({"a|<b>": [{"x": 1}]})
 
 
-@pytest.mark.pictures
-@pytest.mark.parametrize("arch", ["NASNet", "AmoebaNet", "EvNAS_A", CELL_201])
-def test_no_label_of_a_cell_touches_another_or_a_bar(arch, monkeypatch):
-    figures = []
-    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda fig, _: figures.append(fig))
-    visualize.main([arch, "cell.pdf"])
-    FigureCanvasAgg(figures[0]).draw()
-    for axes in figures[0].axes:
-        boxes = [text.get_window_extent() for text in axes.texts if "_" in text.get_text()]
-        assert len(boxes) >= 5
-        boxes += [
-            bar.get_paths()[0].get_extents().transformed(axes.transData) for bar in axes.collections
-        ]
-        assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+ONE_GENERATION = words(SEARCH | {"generations": 1, "max_images": 20})
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_a_finished_comparison_notices_new_data():
+    line = [
+        "compare",
+        "--arch",
+        "ResNet",
+        *words(TRAIN | {"dataset": image_folder("set")}),
+        "--seeds",
+        "0",
+    ]
+    experiment.main(line)
+    shutil.rmtree("set")
+    image_folder("set", count=7)
+    assert "the data has changed" in refusal(experiment.main, *line)
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_an_experiments_seeds_add_up_and_its_table_explains_itself(monkeypatch, capsys):
+    def train(**settings):
+        asked.append(settings)
+        tables.append(Path("e/table.md").exists())
+        return {"top1": 1, "params": 1}
+
+    asked, tables = [], []
+    monkeypatch.setattr(searches, "train", train)
+    experiment.main(
+        ["evnas_ablations", *ONE_GENERATION, "--preset", "demo", "--seeds", "0", "--save", "e"]
+    )
+    assert len(capsys.readouterr().out.splitlines()) < 60 and tables == [False] + [True] * 6
+    assert asked[0]["image_size"] == 8 and "layers" not in asked[0]
+    table = Path("e/table.md").read_text("utf-8")
+    assert all(f"- {x}: " in table for x in ("fitness", "trained top1", "search (min)", "NDF"))
+    assert "generation 1/1" in Path("e/1-EvNAS/seed0/log.txt").read_text("utf-8")
+    experiment.main(
+        ["custom", "--settings", "", *ONE_GENERATION, "--seeds", "0", "1", "--save", "f"]
+    )
+    experiment.main(["--resume", "f", "--seeds", "2"])
+    assert len(utils.read_json(Path("f/results.json"))["rows"]["defaults"]) == 3
+
+
+def test_kendall_tau_and_its_intervals():
+    a, noise = np.random.default_rng(0).integers(8, size=(2, 60))
+    assert ranking.kendall_tau(a, a + noise) == pytest.approx(stats.kendalltau(a, a + noise)[0])
+    taus = ranking.compare(a, a, a + noise)
+    tau, low, high = taus["fitness"]
+    assert 0 < low < tau < high < 1
+    assert taus["difference"] == [0, 0, 0]  # paired: both scores see the same resampled cells

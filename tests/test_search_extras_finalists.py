@@ -1,7 +1,5 @@
-"""Dead cells, finalists, and the network that limits and commands describe."""
+"""Tests of search_extras/finalists.py and trials.py."""
 
-import collections
-import itertools
 import os
 import shlex
 import signal
@@ -9,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import genotypes
 import model
 import train_final
 import utils
-from runtime.searches import Member, living
+from runtime.searches import Member
 from runtime.training import Learner
 from search_extras import shortlist
 from search_extras.trials import Trials
@@ -29,17 +26,6 @@ OWN |= {"final_channels": 2, "final_num_cells": 1}
 
 def result(folder):
     return utils.read_json(Path(folder, "result.json"))
-
-
-def test_exactly_341_cells_are_dead():
-    cells = list(map(genotypes.Genotype201, itertools.product(genotypes.PRIMITIVES_201, repeat=6)))
-    dead = [cell for cell in cells if genotypes.is_dead(cell)]
-    assert len(dead) == 341 and not any(map(genotypes.is_dead, genotypes.PUBLISHED.values()))
-    rng, x = np.random.default_rng(0), torch.randn(2, 3, 8, 8)
-    sparse = [cell for cell in cells if cell.ops.count("none") >= 3]
-    for n in rng.permutation(len(sparse))[:60]:  # a dead network gives all images the same logits
-        logits = model.Network201(4, 2, 1, sparse[n])(x)[0]
-        assert torch.allclose(*logits, atol=1e-6) == (sparse[n] in dead)
 
 
 @pytest.mark.parametrize("algo", ["evnas", "nevonas"])
@@ -161,41 +147,6 @@ def test_a_finalist_trains_for_the_steps_that_are_reported(steps, monkeypatch):
     monkeypatch.setattr(Learner, "step", lambda *inputs: done.append(1) or step(*inputs))
     found = search(**OWN | {"finalists": 1, "finalist_steps": steps})
     assert found["steps"] == steps and len(done) == steps * found["seeds"]
-
-
-def test_cells_have_one_key_exactly_if_they_compute_one_function():
-    def outputs(cell):
-        """For every way to hand out two different layers of each kind, up to rounding."""
-        edges, found = [edge[1:] for edge in genotypes.live_connections(cell)], set()
-        for order in itertools.permutations(
-            [n for n, edge in enumerate(edges) if "conv" in edge[2]]
-        ):
-            nodes = collections.defaultdict(float, {0: 0.3})
-            for n, (source, target, op) in enumerate(edges):
-                phase = 1 + order.index(n) if n in order else 0
-                y = nodes[source]
-                nodes[target] += (
-                    y if op == "skip_connect" else np.sin(2 * y + phase + len(op) + ("3" in op))
-                )
-            found.add(round(nodes[3], 9))
-        return frozenset(found)
-
-    names = ["none", "skip_connect", "nor_conv_3x3"]
-    cells = living(
-        [Member(str(genotypes.Genotype201(ops)), {}) for ops in itertools.product(names, repeat=6)]
-    )
-    pairs = {(shortlist.function(member.cell), outputs(member.cell)) for member in cells}
-    assert (
-        len(pairs) == len({key for key, _ in pairs}) == len({x for _, x in pairs}) < len(cells) / 3
-    )
-    swapped = genotypes.EvNAS_A._replace(
-        normal=genotypes.EvNAS_A.normal[1::-1] + genotypes.EvNAS_A.normal[2:]
-    )
-    assert (
-        shortlist.function(swapped)
-        == shortlist.function(genotypes.EvNAS_A)
-        != shortlist.function(genotypes.EvNAS_B)
-    )
 
 
 def test_no_two_finalists_compute_the_same_function(monkeypatch):

@@ -1,6 +1,5 @@
-"""Run folders that the releases wrote, on another machine and in another place."""
+"""Tests of loading/migration.py, on run folders that the releases wrote elsewhere."""
 
-import json
 import shutil
 import tarfile
 from pathlib import Path
@@ -11,13 +10,12 @@ import torch
 import checkpoints
 import evaluate
 import experiment
-import toy_runs
 import train_final
 import train_imagenet
 import train_search
 import utils
 from runtime.run_folder import read_history
-from support import ROOT, populations, refusal, snapshot, stored_splits, weights
+from support import ROOT, nearly, populations, refusal, snapshot, stored_splits, weights
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 SEARCHES = {"evnas": "images", "nevonas": "arrays.npz", "fast": "images"}
@@ -36,20 +34,6 @@ def release(request):
 
 def only(*commits):
     return pytest.mark.parametrize("release", commits, indirect=True)
-
-
-def nearly(recorded):
-    """Another processor rounds otherwise."""
-    if isinstance(recorded, dict):
-        return {key: nearly(x) for key, x in recorded.items()}
-    if isinstance(recorded, list):
-        return list(map(nearly, recorded))
-    return pytest.approx(recorded, rel=2e-3) if isinstance(recorded, float) else recorded
-
-
-@pytest.mark.parametrize("name", toy_runs.RUNS)
-def test_a_seeded_toy_run_has_its_recorded_history(name):
-    assert toy_runs.outcome(name, "run") == nearly(json.loads(toy_runs.RECORD.read_text())[name])
 
 
 def trainings(state, name="own"):

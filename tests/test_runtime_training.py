@@ -1,4 +1,4 @@
-"""The training loops against SGD written out, and the stages at which genes are decoded."""
+"""Tests of runtime/training.py."""
 
 import copy
 import math
@@ -10,12 +10,10 @@ import torch
 import genotypes
 import train_final
 import train_search
-from support import SEARCH, TRAIN, load_data
+from support import CPU, SEARCH, TRAIN, load_data
 from train_search import SearchFlags
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
-
-CPU = torch.device("cpu")
 PLAIN = {"no_flip": True, "no_crop": True, "cutout": False, "backend": "plain"}
 GENES = np.random.default_rng(0).random((3, 6, 5))
 

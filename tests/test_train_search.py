@@ -1,6 +1,7 @@
-import errno
+"""Tests of train_search.py."""
+
 import json
-import signal
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,29 +9,64 @@ import pytest
 import torch
 
 import genotypes
-import model
+import novelty
+import train_final
 import train_search
-import utils
 from runtime.spaces import SPACES
 from runtime.training import Learner
 from search_extras import fitnesses
 from support import (
+    CPU,
     SEARCH,
-    final_network,
+    dilated,
     finish,
     load_data,
+    noise,
     populations,
     refusal,
-    snapshot,
     start,
-    wait_for,
     words,
 )
 from train_search import SearchFlags, main, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
-CPU = torch.device("cpu")
+
+def test_too_many_generations_can_be_taken_back():
+    def stopping(cell):
+        if len(stop) and len(populations("run")) == 4:
+            raise KeyboardInterrupt
+        return noise(cell)
+
+    stop = []
+    search(fitness=stopping, generations=3, pop_size=6, mutate_rate=1, save="run")
+    stop.append(True)
+    with pytest.raises(KeyboardInterrupt):
+        search(fitness=stopping, generations=40_000, resume="run")
+    stop.clear()
+    with pytest.raises(ValueError, match="has 4 already"):
+        search(fitness=stopping, generations=3, resume="run")
+    search(fitness=stopping, generations=6, resume="run")
+    assert len(populations("run")) == 6 and Path("run/result.json").exists()
+
+
+def test_the_demo_offers_a_small_training(capsys):
+    main(["--preset", "demo", "--generations", "1", "--pop_size", "2", "--max_images", "20"])
+    given = train_final.TrainFlags.parse(
+        None, shlex.split(capsys.readouterr().out.splitlines()[-1])[2:]
+    )
+    assert (given["epochs"], given["layers"], given["init_channels"]) == (4, 3, 8)
+
+
+def test_a_survivor_is_not_its_own_neighbour(monkeypatch):
+    a, b, c = {1, 2}, {2, 3}, {4, 5}
+    assert novelty.novelty([a, b], [a, c], k=1).tolist() == pytest.approx([0, 2 / 3])
+    assert novelty.novelty([a, b], [a, c], 1, survivors=1).tolist() == pytest.approx([2 / 3, 2 / 3])
+    assert novelty.novelty([a, a], [a, c], 9, survivors=1).tolist() == pytest.approx([1 / 2, 1 / 3])
+    settings = {"fitness": dilated, "algo": "nevonas", "knn": 1, "generations": 2, "pop_size": 4}
+    first, second = populations(search(**settings, mutate_rate=1)["folder"])
+    survivors = [m for m in second if m["genotype"] in {old["genotype"] for old in first}]
+    assert survivors and all(member["novelty"] > 0 for member in survivors)
 
 
 def scorer(device=CPU, **settings):
@@ -149,22 +185,6 @@ def test_test_images_do_not_influence_a_search():
     assert populations("run1") == populations("run2")
 
 
-def test_a_race_finds_the_best_and_ranks_leavers_below_stayers():
-    rng = np.random.default_rng(0)
-    right, used = rng.random((50, 25_000)) < rng.permutation(np.linspace(0.5, 0.8, 50))[:, None], []
-
-    def count(who, start, stop):
-        used.append((who, stop - start))
-        return right[who, start:stop].sum(1)
-
-    raced = fitnesses.race(count, 50, 25_000)
-    assert raced.argmax() == right.sum(1).argmax()
-    assert raced.max() == pytest.approx(100 * right.mean(1).max())
-    assert [len(who) for who, _ in used] == [50, 25, 13, 7, 4, 2]
-    for who, _ in used:
-        assert set(np.argsort(-raced)[: len(who)]) == set(who)
-
-
 def test_racing_scores_its_winner_exactly(monkeypatch):
     monkeypatch.setattr(fitnesses, "_RACE_LEAST", 20)
     raced, full = (scorer(race=race, max_images=400).score(genes(6)) for race in (True, False))
@@ -212,58 +232,6 @@ def test_loss_scaling_skips_a_step_that_overflows():
     assert run.learner.scaler.get_scale() == 2.0**58
 
 
-@pytest.mark.parametrize("fitness", ["supernet", "proxy"])
-def test_size_limits_hold_for_everyone(fitness):
-    settings = {"max_params": 0.4, "max_madds": 10, "fitness": fitness, "pop_size": 6}
-    search(**SEARCH | settings | {"algo": "nevonas", "objectives": "accuracy params"}, save="run")
-    for member in sum(populations("run"), []):  # noqa: RUF017
-        net = final_network(SPACES["nb201"], genotypes.parse(member["genotype"]), 10, 3)
-        assert model.count_params(net) == member["params"] <= 400_000
-        assert model.count_madds(net, (3, 16, 16)) == member["madds"] <= 10_000_000
-    front = utils.read_json(Path("run/result.json"))["front"]
-    assert [m["params"] for m in front] == sorted((m["params"] for m in front), reverse=True)
-
-
-KILL_IN_A_SAVE = """
-import os, signal, sys
-import train_search
-calls, fsync = [], os.fsync
-def dying(file):
-    calls.append(file)
-    if len(calls) == int(sys.argv[1]):
-        os.ftruncate(file, 20)
-        os.kill(os.getpid(), signal.SIGKILL)
-    fsync(file)
-os.fsync = dying
-train_search.main(sys.argv[2:])
-"""
-
-
-# The files are written in the order config, splits, checkpoint, history, checkpoint, history, ...
-@pytest.mark.parametrize(
-    ("write", "more"),
-    [(2, {}), (3, {"preset": "fast"}), (6, {"algo": "nevonas"})],
-)
-def test_sigkill_in_the_middle_of_a_save(write, more):
-    settings = SEARCH | more | {"generations": 4}
-    Path("job.py").write_text(KILL_IN_A_SAVE)
-    killed = start(Path("job.py").resolve(), write, *words(settings), "--save", "cut")
-    killed.communicate()
-    assert killed.returncode == -signal.SIGKILL
-    main(["--resume", "cut"])
-    search(**settings, save="whole")
-    assert populations("cut") == populations("whole")
-
-
-def test_ctrl_c_prints_the_command_that_continues():
-    process = start("train_search.py", *words(SEARCH | {"generations": 5000}), "--save", "my run")
-    wait_for("my run/history.jsonl", process)
-    process.send_signal(signal.SIGINT)
-    output = process.communicate(timeout=60)[0]
-    assert process.returncode == 130 and "Traceback" not in output
-    assert 'python train_search.py --resume "my run"' in output
-
-
 def test_two_processes_search_as_one_does_and_name_one_folder():
     settings = SEARCH | {"algo": "nevonas", "max_images": 200}
     code = f"import os, train_search; found = train_search.search(**{settings})\n"
@@ -301,36 +269,3 @@ def test_bad_settings_are_refused_before_anything_is_written(flags, cause):
 
 def test_an_absent_gpu():
     assert "--device cpu" in refusal(main, "--gpu", torch.cuda.device_count())
-
-
-def test_an_old_run_is_left_alone():
-    search(**SEARCH, save="run")
-    before = snapshot("run")
-    assert "already holds a run" in refusal(main, *words(SEARCH), "--save", "run")
-    assert "--pop_size 9 contradicts" in refusal(main, "--resume", "run", "--pop_size", 9)
-    assert snapshot("run") == before
-    Path("run/checkpoint.pt").write_bytes(before[Path("run/checkpoint.pt")][:999])
-    assert "checkpoint.pt as a PyTorch file: it is damaged" in refusal(main, "--resume", "run")
-
-
-@pytest.mark.parametrize("trouble", ["diverged", "disk is full", "out of memory"])
-def test_trouble_stops_with_advice_and_the_checkpoint_resumes(trouble, monkeypatch):
-    def full(file):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    def train(run, genes, generation):
-        if generation == 1 and trouble == "diverged":
-            run.net.classifier.weight.data.fill_(torch.inf)
-        if generation == 1 and trouble == "disk is full":
-            patch.setattr("os.fsync", full)
-        if generation == 1 and trouble == "out of memory":
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return original(run, genes, generation)
-
-    original = train_search.Supernet.train
-    with monkeypatch.context() as patch:
-        patch.setattr(train_search.Supernet, "train", train)
-        message = refusal(main, *words(SEARCH), "--save", "cut")
-    assert trouble in message and ("--resume cut" in message) == (trouble != "diverged")
-    main(["--resume", "cut"])
-    assert populations("cut") == populations(search(**SEARCH, save="whole")["folder"])

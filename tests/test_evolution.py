@@ -1,4 +1,4 @@
-"""Evolution against pymoo, and against the benchmark's true accuracies."""
+"""Tests of evolution.py against outside oracles. See also ../test_core.py."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,6 @@ from scipy import stats
 import evolution
 import genotypes
 import nasbench
-from experiments import ranking
 
 COUNT = 6000
 PROBLEM = Problem(n_var=3, xl=0.0, xu=1.0)
@@ -61,15 +60,6 @@ def test_polynomial_mutation():
     assert_alike(ours, theirs)
     for n in range(3):
         assert_alike(*(x[x[:, n] != genes[0, n], n, None] for x in (ours, theirs)))
-
-
-def test_kendall_tau_and_its_intervals():
-    a, noise = np.random.default_rng(0).integers(8, size=(2, 60))
-    assert ranking.kendall_tau(a, a + noise) == pytest.approx(stats.kendalltau(a, a + noise)[0])
-    taus = ranking.compare(a, a, a + noise)
-    tau, low, high = taus["fitness"]
-    assert 0 < low < tau < high < 1
-    assert taus["difference"] == [0, 0, 0]  # paired: both scores see the same resampled cells
 
 
 def test_the_genetic_algorithm_finds_the_best_cells_given_true_accuracies(shared):

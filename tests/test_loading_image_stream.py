@@ -1,4 +1,4 @@
-"""train_imagenet.py's loader."""
+"""Tests of loading/image_stream.py."""
 
 import itertools
 import multiprocessing
@@ -17,10 +17,8 @@ from loading import image_files, image_stream
 from runtime import batches
 from runtime.batches import Augmentation
 from runtime.datasets import Use
-from support import TRAIN, weights
+from support import CPU, TRAIN, weights
 from train_imagenet import ImageNetFlags
-
-CPU = torch.device("cpu")
 
 
 def photographs(size=(200, 120), **options):

@@ -1,4 +1,4 @@
-"""The CUDA back end, as far as a CPU can run it: see stand_ins.py."""
+"""Tests of backends/cuda.py, merged.py and fused.py, on a CPU: see stand_ins.py."""
 
 import contextlib
 import os
@@ -29,15 +29,15 @@ from runtime.spaces import DARTS, NB201
 from runtime.training import Backend, Work
 from search_extras import fitnesses
 from stand_ins import Dispatched, Graph, pretend_cuda
-from support import CELL_201, ENVIRONMENT, SEARCH, TRAIN, load_data, weights
+from support import CELL_201, CPU, ENVIRONMENT, SEARCH, TRAIN, load_data, weights
 from train_search import SearchFlags, search
 
-CPU = torch.device("cpu")
+pytestmark = pytest.mark.usefixtures("_cuda")
 spaces = pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
 SIZES = [(8, (31, 45)), (16, (16, 16)), (24, (28, 28))]
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _cuda(monkeypatch):
     pretend_cuda(monkeypatch)
 
@@ -158,8 +158,6 @@ def test_both_on_a_trained_supernet(fused, trained):
 @pytest.mark.parametrize(("architecture", "size"), [(80, [8, 2, 8, 6]), (120, [16, 8, 32, 32])])
 def test_every_kernel_compiles(fused, architecture, size, cache):
     """The second case is the default supernets."""
-    if architecture == 120 and torch.__version__ < "2.7":
-        pytest.skip("this Triton does not know sm_120")
     environment = ENVIRONMENT | {"TRITON_INTERPRET": "0"}
     environment["TRITON_CACHE_DIR"] = str(
         cache.mkdir("triton")
@@ -209,7 +207,6 @@ def scorer(**settings):
     return train_search.Supernet(flags, data, CPU)
 
 
-# The last batch is short. From the third epoch it is replayed too.
 RUNS = {
     "nb201": (search, SEARCH | {"max_images": 90, "generations": 3, "mutate_rate": 1}),
     "darts": (
@@ -375,25 +372,3 @@ def test_each_shape_has_a_graph_until_there_is_no_room():
         x = torch.randn(size)
         assert torch.equal(double(x), 2 * x)
     assert len(double.recordings) == 2 and Graph.replays > 10
-
-
-@pytest.mark.parametrize(
-    "cause", ["no kernel image is available\nfor the device", "driver is too old", "out of memory"]
-)
-def test_a_gpu_that_is_listed_but_unusable(cause, monkeypatch, capsys):
-    def set_device(index):
-        raise RuntimeError(cause)
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "set_device", set_device)
-    for gpu in None, 0:
-        if cause == "out of memory":
-            with pytest.raises(utils.UserError, match="no free memory"):
-                utils.choose_device(gpu, None)
-        else:
-            assert utils.choose_device(gpu, None) == CPU
-            (line,) = capsys.readouterr().out.splitlines()
-            assert cause[:17] in line and "using the CPU" in line
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(utils.UserError, match=cause[:10].replace("out of mem", "no free mem")):
-        utils.choose_device(None, None)

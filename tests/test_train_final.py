@@ -1,12 +1,12 @@
-import functools
-import json
+"""Tests of train_final.py."""
+
+import collections
 import os
 import signal
 import subprocess
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -14,15 +14,12 @@ from torch import nn
 import checkpoints
 import evaluate
 import genotypes
-import model
 import train_final
 import train_imagenet
-import utils
-from runtime import batches
+from runtime import batches, testing
 from runtime.run_folder import read_history
 from support import (
     CELL_201,
-    SEARCH,
     TRAIN,
     finish,
     image_folder,
@@ -36,9 +33,68 @@ from support import (
 )
 from train_final import TrainFlags, train
 from train_imagenet import ImageNetFlags
-from train_search import search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
+SMALL = TRAIN | {"arch": CELL_201, "max_images": None}
+
+
+def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last(monkeypatch):
+    def scripted(net, images, batch_size, outcomes=testing.outcomes):
+        found = outcomes(net, images, batch_size)
+        if len(images) == 10:  # val
+            found.predicted[:] = np.where(np.arange(10) < right.pop(0), found.labels, -1)
+        return found
+
+    def epoch(run, original=train_final.Trainer.epoch):
+        if len(run.history) == 3 and not stops.pop():
+            raise KeyboardInterrupt
+        line = original(run)
+        states.append({key: x.clone() for key, x in run.net.state_dict().items()})
+        return line
+
+    for split, count in ("train", 10), ("val", 5), ("test", 3):
+        image_folder(f"set/{split}", count=count)
+    right, stops, states = [3, 9, 5, 4] * 2, [1, 1, 0], []
+    monkeypatch.setattr(testing, "outcomes", scripted)
+    monkeypatch.setattr(train_final.Trainer, "epoch", epoch)
+    settings = SMALL | {"dataset": "set", "epochs": 4}
+    with pytest.raises(KeyboardInterrupt):
+        train(**settings, keep="best", save="best")
+    found = train(resume="best")
+    train(**settings, save="last")
+    history = read_history(Path("best"))
+    assert [line["val_top1"] for line in history] == [30, 90, 50, 40]
+    assert (found["epoch"], found["val_top1"], found["top1"]) == (2, 90, history[1]["top1"])
+    torch.testing.assert_close(weights("best"), states[1], atol=0, rtol=0)
+    torch.testing.assert_close(weights("last"), states[3], atol=0, rtol=0)
+
+
+def test_more_epochs_extend_a_finished_training():
+    train(**SMALL | {"max_images": 20}, save="run")
+    train_final.main(["--resume", "run", "--epochs", "2"])
+    assert [line["learning_rate"] for line in read_history(Path("run"))] == pytest.approx(
+        [0.1, 0.05]
+    )
+
+
+def test_balancing_draws_each_class_equally(monkeypatch, capsys):
+    x, y, drawn = np.random.default_rng(0).random((50, 8, 8)), [0] * 40 + [1] * 10, []
+    np.savez("set.npz", x=x, y=y)
+    loss = train_final.Trainer.loss
+    monkeypatch.setattr(
+        train_final.Trainer, "loss", lambda *a: (drawn.extend(a[3].tolist()), loss(*a))[1]
+    )
+    train(**SMALL | {"dataset": "set.npz"}, balance_classes=True)
+    assert collections.Counter(drawn) == {0: 20, 1: 20}
+    assert "a class: from 8 (1) to 32 (0)" in capsys.readouterr().out
+
+
+def test_fine_tuning_keeps_the_image_size():
+    train(**SMALL | {"max_images": 10, "image_size": 12}, save="first")
+    for name, size, side in ("kept", {}, 12), ("told", {"image_size": 8}, 8):
+        train(weights="first", dataset="shapes", max_images=10, epochs=1, save=name, **size)
+        assert checkpoints.load(name).spec.shape == (3, side, side)
+
 
 EVNAS_A = {"arch": str(genotypes.EvNAS_A)}
 
@@ -140,99 +196,6 @@ def test_two_processes_learn():
     settings |= {"arch": CELL_201, "init_channels": 4, "epochs": 10, "batch_size": 16}
     finish(start("train_final.py", *words(settings), "--save", "run", processes=2))
     assert min(line["loss"] for line in read_history(Path("run"))) < 0.35  # ln 2 is chance
-
-
-def test_spawned_loaders_give_what_the_main_process_would(monkeypatch):
-    settings = TRAIN | {"dataset": image_folder("images", shape=(20, 30, 3)), "image_size": 16}
-    train_imagenet.train(**settings, workers=0, save="main")
-    spawning = functools.partial(torch.utils.data.DataLoader, multiprocessing_context="spawn")
-    monkeypatch.setattr("loading.image_stream.DataLoader", spawning)
-    train_imagenet.train(**settings, workers=1, save="spawned")
-    torch.testing.assert_close(weights("main"), weights("spawned"), atol=0, rtol=0)
-
-
-def test_over_600_m_multiply_adds_is_noted(capsys, monkeypatch):
-    monkeypatch.setattr(train_final.Trainer, "epoch", lambda _: 1 / 0)
-    for width in 48, 50:
-        with pytest.raises(ZeroDivisionError):
-            train_imagenet.train(
-                dataset="shapes", max_images=10, init_channels=width, save=f"{width}"
-            )
-        assert ("over the mobile setting" in capsys.readouterr().out) == (width == 50)
-
-
-def test_a_darts_checkpoint_scores_what_its_authors_network_does(shared, cifar):
-    file, arch = shared / "data/darts_c16_l8_cifar10.pt", "genotypes/darts_c16_l8_cifar10.txt"
-    arch = str(shared / "data" / arch)
-    top1 = evaluate.evaluate(weights=file, arch=arch, dataset=cifar)["top1"]
-    assert top1 == pytest.approx(66.83, abs=2.5)  # theirs is on ten times as many images
-    state, bare = utils.load_tensors(file), checkpoints.load(file, arch)
-    prefixed = {f"module.{key}": x for key, x in state.items()}
-    for content in prefixed, {"epoch": 9, "state_dict": prefixed, "best_acc_top1": np.float64(1)}:
-        torch.save(content, "other.pth.tar", _use_new_zipfile_serialization=False)
-        other = checkpoints.load("other.pth.tar", arch)
-        torch.testing.assert_close(other.net.state_dict(), bare.net.state_dict(), atol=0, rtol=0)
-        assert other.spec == bare.spec
-
-
-def test_an_imagenet_checkpoint_of_others_tells_its_own_size():
-    net = model.NetworkImageNet(6, 1000, 5, True, genotypes.PDARTS)
-    torch.save({"state_dict": net.state_dict()}, "net.pt")
-    loaded, x = checkpoints.load("net.pt", "pdarts"), torch.randn(1, 3, 224, 224)
-    assert loaded.spec.shape == (3, 224, 224)
-    torch.testing.assert_close(loaded.net(x)[0], net.eval()(x)[0])
-
-
-class Payload:
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
-
-
-def test_weights_that_do_not_fit_are_refused_whole():
-    state = model.NetworkCIFAR(4, 10, 3, False, genotypes.DARTS_V2).state_dict()
-    key = "cells.0._ops.0.op.2.weight"
-    for content, arch, cause in (
-        (state, "EvNAS_A", "cells.0._ops.2.op.1.weight is (4, 1, 3, 3) instead of (4, 1, 5, 5)"),
-        ({k: x for k, x in state.items() if k != key}, "DARTS_V2", f"it lacks {key}"),
-        (state | {"extra": torch.ones(1)}, "DARTS_V2", "the network has no extra"),
-        ({"state_dict": Payload()}, "DARTS_V2", "not allowed"),
-    ):
-        torch.save(content, "net.pt")
-        assert cause in refusal(evaluate.main, "--weights", "net.pt", "--arch", arch)
-    assert not Path("ran").exists()
-    torch.save(state, "net.pt")
-    assert "name it with --arch" in refusal(evaluate.main, "--weights", "net.pt")
-    search(**SEARCH, save="search")
-    assert "pass that folder to --arch" in refusal(evaluate.main, "--weights", "search")
-    assert "folder to --arch" in refusal(evaluate.main, "--arch", "search/checkpoint.pt")
-    torch.save(weights("search"), "net.pt")
-    assert "supernet" in refusal(evaluate.main, "--weights", "net.pt")
-
-
-def test_sizes_need_no_data(capsys):
-    evaluate.main(["--arch", "evnas-a", "--dataset", "imagenet", "--json"])
-    assert json.loads(capsys.readouterr().out) == {"params": 5_136_640, "madds": 569_701_440}
-    assert evaluate.evaluate(arch="EvNAS_A", dataset="cifar100")["params"] == 3_678_400
-
-
-def test_onnx_runtime_gives_the_same_logits():
-    train(**TRAIN | {"image_size": 9}, save="run")
-    evaluate.main(["--weights", "run", "--onnx", "net.onnx"])
-    session, net = onnxruntime.InferenceSession("net.onnx"), checkpoints.load("run").net
-    for batch in 1, 5:
-        x = torch.randn(batch, 3, 9, 9)
-        (logits,) = session.run(None, {"images": x.numpy()})
-        np.testing.assert_allclose(logits, net(x)[0].detach(), atol=1e-4)
-
-
-def test_new_images_get_class_names(capsys):
-    folder = image_folder("images", ["dark", "=bright $x$"], count=20)
-    train(**TRAIN | {"dataset": folder, "epochs": 10}, arch=CELL_201, save="run")
-    named = evaluate.evaluate(weights="run", predict=[folder])["predictions"]
-    assert len(named) == 40
-    assert sum(Path(file).parent.name == name for file, name in named.items()) > 32
-    Path("bad.png").write_text("no picture")
-    assert "bad.png" in refusal(evaluate.main, "--weights", "run", "--predict", "bad.png")
 
 
 @pytest.mark.parametrize("script", [train_final, train_imagenet], ids=["final", "imagenet"])

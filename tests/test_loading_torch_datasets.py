@@ -1,0 +1,66 @@
+"""Tests of loading/torch_datasets.py."""
+
+import collections
+
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+import checkpoints
+import evaluate
+from support import (
+    TRAIN,
+    count_tested,
+    image_folder,
+    loaded_set,
+)
+from train_final import train
+from utils import UserError
+
+pytestmark = pytest.mark.usefixtures("_unchecked")
+SMALL = TRAIN | {"arch": "ResNet", "dataset": "set", "max_images": None}
+
+
+class Wrapper(Dataset):
+    def __init__(self, inner, renumber=int):
+        self.inner, self.renumber = inner, renumber
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, n):
+        return self.inner[n][0], self.renumber(self.inner[n][1])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda x: x, lambda x: Subset(x, range(len(x))[::-1]), lambda x: Wrapper(ConcatDataset([x]))],
+)
+def test_a_datasets_classes_go_by_name(wrap):
+    abc, bc, bcd = (ImageFolder(image_folder(name, name, 3)) for name in ("abc", "bc", "bcd"))
+    data = loaded_set(dataset={"train": wrap(abc), "test": wrap(bc)})
+    assert data.spec.classes == [*"abc"] and set(data.splits["test"].labels.tolist()) == {1, 2}
+    with pytest.raises(UserError, match="class 'd' is in the test split"):
+        loaded_set(dataset={"train": wrap(abc), "test": wrap(bcd)})
+    both = loaded_set(dataset={"train": wrap(ConcatDataset([abc, bcd])), "test": wrap(bc)})
+    assert collections.Counter(both.splits["train"].labels.tolist()) == {0: 3, 1: 6, 2: 6, 3: 3}
+    assert loaded_set(dataset=Wrapper(abc, lambda label: 2 - label)).spec.classes == [*"012"]
+
+
+def test_a_second_dataset_is_tested_on_whole():
+    first, second = (TensorDataset(torch.rand(30, 1, 8, 8), torch.arange(30) % 2) for _ in range(2))
+    train(**SMALL | {"dataset": first}, save="run")
+    assert (count_tested(dataset=first), count_tested(dataset=second)) == (6, 30)
+
+
+def test_files_after_a_normalised_dataset_are_warned_of(capsys):
+    steps = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.4, 0.2)])
+    train(**SMALL | {"dataset": (images := ImageFolder(image_folder("set"), steps))}, save="run")
+    capsys.readouterr()
+    checkpoints.load("run").predict([x for x, _ in images])
+    assert not capsys.readouterr().out
+    for settings in {"predict": "set"}, {"dataset": "set"}:
+        evaluate.evaluate(weights="run", **settings)
+        assert capsys.readouterr().out.count("on another scale") == 1
