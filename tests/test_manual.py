@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import pkgutil
 import re
 import shlex
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import genotypes
 import operations
 from support import ROOT, SEARCH, TRAIN, image_folder, words
+from utils import read_json
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,9 +26,7 @@ def pages_with(language):
     return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
 
 
-def test_examples():
-    """Those for another repository run in test_packaging.py."""
-    page = ROOT / "docs/library.md"
+def run_examples(page):
     names, primitives, ops = {}, genotypes.PRIMITIVES.copy(), operations.OPS.copy()
     try:
         for block in blocks(page, "python"):
@@ -35,6 +35,18 @@ def test_examples():
         genotypes.PRIMITIVES[:] = primitives
         for name in operations.OPS.keys() - ops.keys():
             del operations.OPS[name]
+    return names
+
+
+def test_the_examples_that_only_an_earlier_manual_has(capsys):
+    names = run_examples(ROOT / "tests/data/examples_of_0_1.md")
+    assert capsys.readouterr().out.partition("reduce")[0].count("dil_conv_3x3") >= 7
+    assert "conv_5x5" in read_json(Path(names["found"]["folder"], "config.json"))["primitives"]
+
+
+def test_examples():
+    """Those for another repository run in test_packaging.py."""
+    names = run_examples(ROOT / "docs/library.md")
     assert "conv_5x5" in names["found"]["genotype"].replace("_conv_5x5", "")
     assert set(names["classifier"].predict(names["images"])) <= {"0", "1", "2"}
     assert names["dilated"]["fitness"] >= 7 and len(names["front"]) > 1
@@ -92,9 +104,13 @@ def test_links_and_names_lead_somewhere(page):
     text = page.read_text("utf-8")
     for link in re.findall(r"\]\(([^#)]+)", text):
         assert (page.parent / link).exists(), link
+    for path in re.findall(r"`((?:backends|loading|runtime|networks|tests)/[\w.]*)`", text):
+        assert (ROOT / path).exists(), path
     for module, names in re.findall(r"`([a-z_]+)((?:\.\w+)+)`", text):
         if names == ".py":
             assert [*ROOT.glob(f"{module}.py"), *ROOT.glob(f"[a-z]*/{module}.py")], module
+        elif module == "runtime":
+            assert pkgutil.resolve_name(module + names)
         elif (ROOT / f"{module}.py").exists() and names not in (".c", ".json"):
             found = importlib.import_module(module)
             for name in names.split(".")[1:]:
