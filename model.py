@@ -73,27 +73,39 @@ class _AuxiliaryHead(nn.Module):
 
 
 class _NetworkDARTS(nn.Module):
-    """What follows the stem: the cells, two of which reduce, and the heads."""
+    """A stem, the cells, two of which reduce, and the heads."""
 
     drop_path_prob: float | Tensor = 0.0
 
-    def _build(
-        self, C_stem: int, C: int, num_classes: int, layers: int, auxiliary: bool, cell: Genotype
+    def __init__(
+        self,
+        C: int,
+        num_classes: int,
+        layers: int,
+        auxiliary: bool,
+        genotype: Genotype,
+        in_channels: int = 3,
     ) -> None:
+        super().__init__()
+        C_stem = self._build_stem(in_channels, C)
         imagenet = isinstance(self, NetworkImageNet)
         self.cells = nn.ModuleList()
         widths, reduction_prev = [C_stem, C_stem], imagenet
         for i in range(layers):
             reduction = i in (layers // 3, 2 * layers // 3)
             C *= 2 if reduction else 1
-            self.cells.append(_Cell(cell, widths[-2:], C, reduction, reduction_prev))
-            widths.append(C * len(cell.reduce_concat if reduction else cell.normal_concat))
+            self.cells.append(_Cell(genotype, widths[-2:], C, reduction, reduction_prev))
+            widths.append(C * len(genotype.reduce_concat if reduction else genotype.normal_concat))
             reduction_prev = reduction
         self.auxiliary_after = 2 * layers // 3 if auxiliary else None
         if self.auxiliary_after is not None:
             C_auxiliary = widths[2 + self.auxiliary_after]
             self.auxiliary_head = _AuxiliaryHead(C_auxiliary, num_classes, last_bn=not imagenet)
         self.classifier = nn.Linear(widths[-1], num_classes)
+
+    def _build_stem(self, in_channels: int, C: int) -> int:
+        """Returns its width."""
+        raise NotImplementedError
 
     def _classify(self, s0: Tensor, s1: Tensor) -> tuple[Tensor, Tensor | None]:
         aux_logits = None
@@ -107,18 +119,9 @@ class _NetworkDARTS(nn.Module):
 class NetworkCIFAR(_NetworkDARTS):
     """For small images. The papers' has C = 36 and 20 layers."""
 
-    def __init__(
-        self,
-        C: int,
-        num_classes: int,
-        layers: int,
-        auxiliary: bool,
-        genotype: Genotype,
-        in_channels: int = 3,
-    ) -> None:
-        super().__init__()
+    def _build_stem(self, in_channels: int, C: int) -> int:
         self.stem = stem(in_channels, 3 * C)
-        self._build(3 * C, C, num_classes, layers, auxiliary, genotype)
+        return 3 * C
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         x = self.stem(images)
@@ -128,19 +131,10 @@ class NetworkCIFAR(_NetworkDARTS):
 class NetworkImageNet(_NetworkDARTS):
     """For large images: the stem divides each side by 8. The papers' has C = 48 and 14 layers."""
 
-    def __init__(
-        self,
-        C: int,
-        num_classes: int,
-        layers: int,
-        auxiliary: bool,
-        genotype: Genotype,
-        in_channels: int = 3,
-    ) -> None:
-        super().__init__()
+    def _build_stem(self, in_channels: int, C: int) -> int:
         self.stem0 = nn.Sequential(*stem(in_channels, C // 2, 2), nn.ReLU(), *stem(C // 2, C, 2))
         self.stem1 = nn.Sequential(nn.ReLU(), *stem(C, C, 2))
-        self._build(C, C, num_classes, layers, auxiliary, genotype)
+        return C
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         x = self.stem0(images)

@@ -124,7 +124,8 @@ class Flags:
         return {field.name for field in dataclasses.fields(cls) if "free" in field.metadata}
 
     @classmethod
-    def parser(cls, description: str | None) -> Parser:
+    def parse(cls, description: str | None, argv: Sequence[str] | None) -> Settings:
+        """The flags that were given, and only those."""
         parser = Parser(description, "%(prog)s [flags]")
         parser.argument_default = argparse.SUPPRESS
         fields = {field.name: field for field in dataclasses.fields(cls)}
@@ -134,7 +135,7 @@ class Flags:
                 cls._add_flag(group, fields.pop(name))
         for field in fields.values():
             cls._add_flag(parser, field)
-        return parser
+        return vars(parser.parse_args(argv))
 
     @classmethod
     def _add_flag(cls, group: Any, field: dataclasses.Field[Any]) -> None:
@@ -153,11 +154,6 @@ class Flags:
         group.add_argument(*names, help=help, action="store_true")
         if defaults:  # it can be on without being asked for
             group.add_argument(f"--no_{name}", dest=name, help="turn it off", action="store_false")
-
-    @classmethod
-    def parse(cls, description: str | None, argv: Sequence[str] | None) -> dict[str, Any]:
-        """The flags that were given, and only those."""
-        return vars(cls.parser(description).parse_args(argv))
 
     @classmethod
     def resolve(cls, given: dict[str, Any], **facts: Any) -> Self:
