@@ -9,7 +9,7 @@ import io
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,8 @@ from torch import Tensor, nn
 import genotypes
 import utils
 from runtime import datasets, run_folder
-from runtime.batches import ZOOM, Spec, as_float, normalise
-from runtime.flags import DataFlags, Settings
+from runtime.batches import ZOOM, Spec, normalise
+from runtime.flags import Settings
 from runtime.spaces import DARTS, Blueprint, read_arch, space_of
 from utils import UserError, say
 
@@ -43,25 +43,22 @@ class Classifier:
     blueprint: Blueprint
     run: run_folder.Run
     data: dict[str, Any] | None = None  # the flags that chose its images; None for others' files
-    seen: Tensor | None = None  # see datasets.Data; None where the file does not record it
+    seen: Any = None  # see datasets.Data; None where the file does not record it
     drawn: bool = True  # whether its test images were drawn from among the training ones
-    _warned: bool = field(default=False, init=False, repr=False)
 
     def _pixels(self, image: Any, name: str) -> Tensor:
         """An image in any form, on the network's scale and in its shape."""
         utils.need("loading/", "predicting")
-        from loading import arrays, image_files, summary
+        from loading import image_files, scales
 
-        spec = self.spec
         if isinstance(image, str | Path):
-            x: Any = str(image)
-        else:
-            x = image_files.as_image(image, name, spec.scale)
-            if not isinstance(image, Image.Image):
-                x = torch.from_numpy(arrays.on_scale(x.numpy(), spec.scale))
-        x = image_files.prepared(x, spec)
-        sample = [as_float(x)]
-        self._warned = self._warned or summary.warn_of_new(sample, spec.scale, spec.mean, spec.std)
+            image = name = str(image)
+        elif not isinstance(image, Image.Image):
+            array = image_files.as_image(image, name).numpy()
+            image = torch.from_numpy(scales.on_scale(array, self.spec.scale))
+        x = image_files.prepared(image, self.spec, name)
+        if x.is_floating_point():
+            scales.check([x], self.spec, name)
         return x
 
     def _is_one_image(self, images: Any) -> bool:
@@ -86,13 +83,16 @@ class Classifier:
         return [self.spec.classes[n] for n in self.probabilities(images).argmax(1).tolist()]
 
     def transfer(self, net: nn.Module, classes: list[str]) -> None:
-        """Start `net` from these weights, but for its auxiliary head or a classifier of others."""
+        """Start `net` from these weights. Their classes, if it has them, are its first."""
+        known, state = self.spec.classes, net.state_dict()
         # Others' files have no class names, so there the same number counts as the same classes.
-        same = self.spec.classes == classes if self.data else len(self.spec.classes) == len(classes)
-        state = self.net.state_dict()
-        kept = {key: x for key, x in state.items() if same or not key.startswith("classifier.")}
-        net.load_state_dict(net.state_dict() | kept)
-        say(f"fine-tuning, with {'the trained' if same else 'a new'} classifier")
+        kept = classes[: len(known)] == known if self.data else len(known) == len(classes)
+        for key, x in self.net.state_dict().items():
+            if not key.startswith("classifier."):
+                state[key].copy_(x)
+            elif kept:
+                state[key][: len(x)] = x
+        say(f"fine-tuning, with {'the trained' if kept else 'a new'} classifier")
 
     def export_onnx(self, path: str | Path) -> None:
         """From `images`, normalised and in a batch of any size, to `logits`."""
@@ -163,9 +163,9 @@ def _infer(weights: dict[str, Tensor], cell: genotypes.Cell, path: Path) -> tupl
     mean, std = datasets.NORMALISATION["darts", name]
     if channels != 3:
         raise UserError(f"{path} is for {channels} channels, and does not give their normalisation")
-    shape, zoom = ((3, 224, 224), ZOOM) if imagenet else ((3, 32, 32), 1.0)
+    shape, zoom, resize = ((3, 224, 224), ZOOM, "crop") if imagenet else ((3, 32, 32), 1, "stretch")
     return Blueprint(str(cell), width, depth, imagenet), Spec(
-        [*map(str, names)], shape, mean, std, zoom, scale="bytes"
+        [*map(str, names)], shape, mean, std, zoom, scale="bytes", resize=resize
     )
 
 
@@ -188,6 +188,17 @@ def _fill(net: nn.Module, weights: dict[str, Tensor], path: Path) -> None:
     net.load_state_dict(theirs, strict=False)
 
 
+def _cell_of_others(file: Path, cell: genotypes.Cell | None) -> genotypes.Cell:
+    """Poolings and skips have no weights, so only a genotype.pickle can show another cell."""
+    beside = file.with_name("genotype.pickle")
+    theirs = read_arch(beside).cell if beside.is_file() else cell
+    if theirs is None:
+        raise UserError(f"{file} does not record its cell: name it with --arch")
+    if cell is not None and cell != theirs:
+        raise UserError(f"{beside} has another cell than --arch: leave that out, or move the file")
+    return theirs
+
+
 def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifier:
     """From a file or a training's folder, on the CPU. `sizes`, as flags, replace its own."""
     path = Path(weights).expanduser()
@@ -197,14 +208,13 @@ def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifi
         blueprint, spec = Blueprint(**content["network"]), Spec(**content["spec"])
         if cell is not None and str(cell) != blueprint.genotype:
             raise UserError(f"{path} has another cell than --arch: {blueprint.genotype}")
-    elif cell is None:
-        raise UserError(f"{path} does not record its cell: name it with --arch")
     else:
-        blueprint, spec = _infer(state, cell, path)
+        blueprint, spec = _infer(state, _cell_of_others(run.file, cell), path)
     blueprint = resized(blueprint, sizes)
     net = blueprint.build(len(spec.classes), spec.shape[0])
     _fill(net, state, path)
-    recorded = content.get("data"), content.get("seen"), content.get("drawn", True)
+    seen = {key: x for key, x in content.items() if str(key).startswith("seen") and x is not None}
+    recorded = content.get("data"), seen or None, content.get("drawn", True)
     return Classifier(net.eval(), spec, blueprint, run, *recorded)
 
 
@@ -232,7 +242,5 @@ def to_fine_tune(given: Settings, imagenet: bool) -> tuple[Classifier, Settings]
     implied[space_of(genotypes.parse(found.genotype)).depth_flag] = found.depth
     implied |= {"in_channels": channels, "skeleton": found.skeleton, "head": found.head}
     if trained.data:  # one of ours
-        dataset = DataFlags(given.get("dataset", DataFlags.dataset)).dataset
-        implied["groups"] = trained.data["groups"] if trained.data["dataset"] == dataset else None
         implied |= {"image_size": min(sides), "splits_of": path}
     return trained, implied

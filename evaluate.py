@@ -26,9 +26,20 @@ import utils
 import visualize
 from backends import latency
 from checkpoints import Classifier
-from loading import catalogs, image_files, image_stream, leaks, reading, splitting, summary, tree
+from loading import (
+    catalogs,
+    image_files,
+    image_stream,
+    leaks,
+    naming,
+    reading,
+    scales,
+    splitting,
+    summary,
+    tree,
+)
+from loading.inheritance import Earlier
 from runtime import datasets, testing
-from runtime.batches import as_float
 from runtime.datasets import Catalog
 from runtime.flags import IN_MEMORY, LAYERS, NUM_CELLS, WIDTH, DataFlags, Settings, flag
 from runtime.spaces import read_arch, space_of
@@ -95,12 +106,13 @@ def _held_out(trained: Classifier, flags: DataFlags) -> Catalog:
     test = found.splits["test"]
     if trained.data and trained.seen is None and not (own and trained.run.config):
         say("warning: these weights do not record which images they were trained on")
-    if not len(fresh := leaks.unseen(test, trained.seen)):
-        if trained.drawn:
-            raise UserError(f"the network was trained on all of the images in {flags.dataset}")
-        say(f"warning: the network was trained on all of the images in {flags.dataset}")
-        fresh = test
-    elif len(fresh) < len(test):
+    if flags.named_set or (own and own.spec):  # its own stored split, which stays as it is
+        fresh = leaks.unseen(test, trained.seen)
+    else:
+        fresh = leaks.without_copies_of(trained.seen, test, found.classes, trained.spec.flatten)
+    if not len(fresh):
+        raise UserError(f"the network was trained on all of the images in {flags.dataset}")
+    if len(fresh) < len(test):
         found.left_out.append(f"{len(test) - len(fresh):,} that the network was trained on")
     return datasets.limited(
         replace(found, splits={"test": fresh}), None if own else flags.max_images
@@ -110,8 +122,8 @@ def _held_out(trained: Classifier, flags: DataFlags) -> Catalog:
 def _own_splits(trained: Classifier, flags: DataFlags) -> Catalog | None:
     """If this is the training's data set, even one that has changed since."""
     own = trained.data or {}
-    flags = replace(flags, groups=own["groups"])
-    earlier = splitting.Earlier(trained.run, flags)
+    flags = replace(flags, groups=own["groups"], flatten=trained.spec.flatten)
+    earlier = Earlier(trained.run, flags)
     if earlier.same_data and flags.max_images in (None, own["max_images"]):
         return earlier.same_data
     is_own = earlier.same_data or flags.dataset == own["dataset"]
@@ -120,7 +132,7 @@ def _own_splits(trained: Classifier, flags: DataFlags) -> Catalog | None:
         is_own = is_own or len(leaks.unseen(images, trained.seen)) < len(images)
     if not is_own:
         return None
-    found = splitting.with_test(flags, earlier)
+    found = splitting.with_test(catalogs.read(flags), flags, earlier)
     if trained.seen is None and "test" in found.drawn and not earlier.same_data:
         raise UserError(
             f"the data has changed since {trained.run.file} was trained, so its held-out "
@@ -133,24 +145,24 @@ def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.
     flags = _data_flags(trained, given)
     found = _held_out(trained, flags)
     test, spec = found.splits["test"], trained.spec
-    number = {name: n for n, name in enumerate(spec.classes)}
-    if not (unknown := [name for name in found.classes if name not in number]):
-        test.labels = np.array([number[name] for name in found.classes])[test.labels]
+    places, count = naming.places(found.classes, spec.classes), len(spec.classes)
+    if not (unknown := [name for name, n in zip(found.classes, places, strict=True) if n < 0]):
+        test.labels = np.array(places)[test.labels]
     elif not isinstance(flags.dataset, str) and all(
-        x in map(str, range(len(number))) for x in found.classes
+        x in map(str, range(count)) for x in found.classes
     ):
         test.labels, unknown = np.array(found.classes, int)[test.labels], []  # it has no names
     elif trained.data:  # others' files have no class names, so there the order decides
         raise UserError(f"class {unknown[0]!r} of {flags.dataset} is not one of the network's")
-    elif len(found.classes) != len(number):
-        counts = f"{len(found.classes)} classes, the network {len(number)}"
+    elif len(found.classes) != count:
+        counts = f"{len(found.classes)} classes, the network {count}"
         raise UserError(f"{flags.dataset} has {counts}")
     classes = found.classes if unknown else spec.classes
     say(f"testing on {len(test):,} images of {flags.dataset}, on {device}")
     summary.of(found)
-    sample = [as_float(image_files.read_prepared(test, n, spec)) for n in reading.spread_over(test)]
-    if not summary.warn_of_new(sample, spec.scale, spec.mean, spec.std):
-        summary.warn("test", sample, spec.mean, spec.std)
+    if not found.spec:  # a run's own split was checked when it began
+        sample = [image_files.read_prepared(test, n, spec) for n in reading.spread_over(test)]
+        scales.check(sample, spec, "the test images")
     # Starting processes pays only for large images.
     workers = 0 if workers is None and not trained.blueprint.imagenet else workers
     images = image_stream.Stream(test, spec, device, workers)
@@ -159,7 +171,16 @@ def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (outcomes.labels, outcomes.predicted), 1)
     per_class = {classes[n]: value for n, value in outcomes.per_class().items()}
-    figures = outcomes.top(len(classes)) | {"balanced": outcomes.balanced(), "per_class": per_class}
+    hits, evenly = outcomes.labels == outcomes.predicted, 1 / confusion.sum(1)[outcomes.labels]
+    figures = outcomes.top(len(classes), test.groups)
+    figures |= {"balanced": outcomes.balanced(), "per_class": per_class}
+    figures["balanced_interval"] = testing.interval(hits, test.groups, evenly)
+    figures["per_class_interval"] = {
+        classes[n]: testing.interval(
+            *(x[outcomes.labels == n] for x in (hits, test.groups, evenly))
+        )
+        for n in np.unique(outcomes.labels)
+    }
     return figures | {"classes": classes, "confusion": confusion.tolist()}
 
 
@@ -169,7 +190,7 @@ def _predictions(trained: Classifier, wanted: Any) -> dict[str, Any]:
         if (path := Path(name).expanduser()).is_dir():
             folder = tree.Folder(path)
             files += folder.images
-            summary.left_out(folder.left_out(folder.images), image_files.losses(folder.images))
+            summary.left_out(folder.left_out(folder.images))
         else:
             files.append(str(path))
     if not files:
@@ -184,7 +205,7 @@ def _predictions(trained: Classifier, wanted: Any) -> dict[str, Any]:
     if not names:
         raise UserError(unreadable[files[0]])
     for fault in unreadable.values():
-        say(f"warning: {fault}")
+        say(f"left out: {fault}")
     return {"predictions": names, "confidences": confidences, "unreadable": list(unreadable)}
 
 
@@ -202,8 +223,10 @@ def evaluate(**settings: Any) -> dict[str, Any]:
     sizes = {name: getattr(flags, name) for name in ("init_channels", "layers", "num_cells")}
     trained = checkpoints.load(flags.weights, flags.arch, **sizes)
     if flags.image_size:
-        shape = reading.shape_for([torch.empty(trained.spec.shape)], flags.image_size)
-        trained.spec = replace(trained.spec, shape=shape)
+        channels, *sides = trained.spec.shape
+        trained.spec.shape = (channels, *(round(x * flags.image_size / min(sides)) for x in sides))
+    trained.spec.resize = flags.resize or trained.spec.resize
+    trained.spec.flatten |= flags.flatten
     if flags.picture:
         visualize.check_path(flags.picture)
     result = _sizes(trained.net, trained.spec.shape, flags, device)
@@ -229,13 +252,17 @@ def _lines(result: dict[str, Any]) -> list[str]:
         lines.append(f"latency: {result['latency']:.3g} ms an image")
     for file, name in result.get("predictions", {}).items():
         lines.append(f"{file}: {name} ({100 * result['confidences'][file]:.0f} %)")
-    lines += [f"top-{k}: {result[f'top{k}']:.2f} %" for k in (1, 5) if f"top{k}" in result]
+    lines += [
+        f"top-{k}: {utils.accuracy(result, f'top{k}')}" for k in (1, 5) if f"top{k}" in result
+    ]
     if per_class := result.get("per_class"):
         weakest = sorted(per_class, key=per_class.get)[:20]
         which = "by class" if len(weakest) == len(per_class) else "the 20 weakest classes"
-        lines.append(f"balanced accuracy: {result['balanced']:.2f} %; {which}:")
+        lines.append(f"balanced accuracy: {utils.accuracy(result, 'balanced')}; {which}:")
         counts = dict(zip(result["classes"], map(sum, result["confusion"]), strict=True))
-        lines += [f"  {per_class[name]:6.2f} % of {counts[name]:,}  {name}" for name in weakest]
+        for name in weakest:
+            ends = "{:5.1f} to {:5.1f}".format(*result["per_class_interval"][name])
+            lines.append(f"  {per_class[name]:6.2f} % ({ends}) of {counts[name]:,}  {name}")
     if "onnx" in result:
         lines.append(f"exported to {result['onnx']}")
     return lines

@@ -101,15 +101,23 @@ class Trainer:
         self.progress = utils.Progress("training", flags.epochs)
         self.history: list[dict[str, Any]] = []
         self.images_an_epoch = len(data.splits["train"])
+        self.present = None  # the classes that have images, since a fine-tuning may lack some
+        if flags.weights:
+            self.present = torch.tensor(np.unique(data.catalog.splits["train"].labels)).to(device)
         self.best: dict[str, Tensor] | None = None  # the weights that --keep best keeps
 
     def loss(self, drop_path_prob: float | Tensor, images: Tensor, labels: Tensor) -> Tensor:
         self.net.drop_path_prob = drop_path_prob if self.flags.drop_path_prob else 0.0
         logits, aux_logits = self.backend(images)  # which runs self.net
-        of = partial(F.cross_entropy, target=labels, label_smoothing=self.flags.label_smooth)
+        loss = self._cross_entropy(logits, labels)
         if aux_logits is None:
-            return of(logits)
-        return of(logits) + self.flags.auxiliary_weight * of(aux_logits)
+            return loss
+        return loss + self.flags.auxiliary_weight * self._cross_entropy(aux_logits, labels)
+
+    def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.present is not None:  # or the network would unlearn the others
+            logits, labels = logits[:, self.present], torch.searchsorted(self.present, labels)
+        return F.cross_entropy(logits, labels, label_smoothing=self.flags.label_smooth)
 
     def train_epoch(self, epoch: int) -> Tensor:
         """Returns the mean loss. Nothing here waits for the device."""
@@ -134,7 +142,7 @@ class Trainer:
             val = testing.outcomes(self.backend, splits["val"], self.flags.eval_batch_size)
             line |= {"val_top1": val.top(classes)["top1"], "val_balanced": val.balanced()}
         test = testing.outcomes(self.backend, splits["test"], self.flags.eval_batch_size)
-        line |= test.top(classes)
+        line |= test.top(classes, self.data.catalog.splits["test"].groups)
         line |= {"learning_rate": self.flags.rate(number), "seconds": time.perf_counter() - start}
         self.history.append(line)
         if self.flags.keep == "best" and self.kept() is line:
@@ -164,7 +172,7 @@ class Trainer:
             "spec": asdict(self.data.spec),
             "data": {name: stored[name] for name in ("dataset", "data", "max_images", "groups")},
             "drawn": "test" in self.data.catalog.drawn,
-            "seen": self.data.seen,
+            **self.data.seen,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -173,7 +181,7 @@ class Trainer:
         self.learner.load_state_dict(state)
         self.history = state["history"]
         if state["seen"] is not None:  # which has those of the weights that it started from too
-            self.data.seen = state["seen"]
+            self.data.seen = {name: x for name, x in state.items() if name.startswith("seen")}
 
 
 def run(kind: type[TrainFlags], given: Settings) -> dict[str, Any]:
@@ -184,7 +192,7 @@ def run(kind: type[TrainFlags], given: Settings) -> dict[str, Any]:
     with utils.running(device):
         use = Use(space_of(parse_cell(flags.arch, "--arch")).name, folder.stored_splits())
         use.needs_val, use.channels = flags.keep == "best", flags.in_channels
-        use.seen = trained.seen if trained else None
+        use.weights = trained
         trainer = Trainer(flags, data := flags.load_data(device, use), device)
         _describe(trainer)
         if trained:
@@ -197,7 +205,7 @@ def run(kind: type[TrainFlags], given: Settings) -> dict[str, Any]:
                 _report(line, flags.epochs)
             result = run_folder.write_json(folder.path / "result.json", trainer.result())
     kept = f"epoch {result['epoch']}, which validated best" if trainer.best else "the last epoch"
-    say(f"\ntest top-1 after {kept}: {result['top1']:.2f} %")
+    say(f"\ntest top-1 after {kept}: {utils.accuracy(result, 'top1')}")
     say(f"to use it: {utils.command('evaluate', '--weights', folder.path, '--predict', 'IMAGE')}")
     folder.draw()
     return result | {"folder": str(folder.path)}
@@ -218,6 +226,10 @@ def _flags(kind: type[TrainFlags], given: Settings) -> tuple[TrainFlags, Any]:
 
         trained, its_settings = checkpoints.to_fine_tune(settings, kind.IMAGENET)
         implied |= its_settings
+    if implied["splits_of"] and not flags and utils.has("loading/"):
+        from loading import inheritance
+
+        implied |= inheritance.settings(Path(implied["splits_of"]), kind.SCRIPT, given)
     space = space_of(parse_cell((implied | given)["arch"], "--arch")).name
     flags = flags or kind.resolve(implied | given | {"resume": None}, space=space)
     with torch.device("meta"):  # which refuses an unfit skeleton before any image is read

@@ -298,7 +298,7 @@ class SearchFlags(RunFlags):
 
     def for_training(self) -> Settings:
         """The settings of train_final.py that follow from these, where they are not defaults."""
-        names = "dataset", "data", "gpu", "groups", "no_flip", "no_crop"
+        names = "dataset", "data", "gpu", "groups", "no_flip", "no_crop", "resize", "flatten"
         defaults, depth = RunFlags(), SPACES[self.space].depth_flag
         settings = {n: getattr(self, n) for n in names if getattr(self, n) != getattr(defaults, n)}
         if self.preset == "demo":  # a training that ends in about a minute on a CPU

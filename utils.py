@@ -69,6 +69,13 @@ def millions(count: float) -> str:
     return f"{np.format_float_positional(count / 1e6, 3, fractional=False, trim='-')} M"
 
 
+def accuracy(figures: dict[str, Any], name: str) -> str:
+    ends = figures.get(f"{name}_interval")
+    return f"{figures[name]:.2f} %" + (
+        " (95 % interval {:.1f} to {:.1f})".format(*ends) if ends else ""
+    )
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 

@@ -233,8 +233,9 @@ def generation_seconds(setup):
     with tempfile.TemporaryDirectory() as folder:
         (x, y), (x_val, y_val) = noise(setup.images), noise(setup.images)
         arrays = {"x_train": x, "y_train": y, "x_val": x_val, "y_val": y_val}
-        np.savez(f"{folder}/noise.npz", **arrays, x_test=x[:10], y_test=y[:10])
+        np.savez(f"{folder}/noise.npz", **arrays, x_test=noise(10)[0], y_test=y[:10])
         settings = {"generations": 1, "pop_size": setup.pop_size, "save": f"{folder}/run"}
+        settings["mirror"] = "left-right"  # as in the papers, which measure none
         settings |= setup.supernet | {"device": str(setup.device)}
         return setup.seconds(lambda: train_search.search(f"{folder}/noise.npz", **settings), 1)[0]
 
@@ -262,7 +263,7 @@ def loading_seconds(setup, count, streamed):
             Path(folder, str(n % 2)).mkdir(exist_ok=True)
             pixels = np.random.default_rng(n).integers(256, size=(64, 64, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(f"{folder}/{n % 2}/{n}.jpg")
-        flags = ImageNetFlags(dataset=folder, image_size=64, workers=0)
+        flags = ImageNetFlags(dataset=folder, image_size=64, workers=0, no_flip=True)
 
         def stream():
             images = flags.load_data(setup.device, Use()).splits["train"]
@@ -283,7 +284,7 @@ def loader_rates(setup, folder, ours):
         flags = ImageNetFlags.resolve({"dataset": folder, "workers": 2})
         images = flags.load_data(setup.device, Use()).splits["train"]
         batches = list(torch.randperm(len(images)).split(32))
-        augmentation = Augmentation(True, 0)
+        augmentation = Augmentation(["left-right"], 0)
         work = setup.seconds(lambda: [0 for _ in images.batches(batches, augmentation)], 4)
     else:
         recipe = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
@@ -391,8 +392,9 @@ def write_jpegs(folder, count, size):
             Image.fromarray((colours.resize(size) + grain).astype(np.uint8)).save(
                 f"{folder}/{n}.jpeg", quality=90
             )
-        Path(folder, split, str(n % 2)).mkdir(parents=True, exist_ok=True)
-        Path(folder, split, str(n % 2), f"{n}.jpg").hardlink_to(f"{folder}/{n % 2}.jpeg")
+        synset = Path(folder, split, f"n{n % 2:08}")  # as ImageNet's classes are named
+        synset.mkdir(parents=True, exist_ok=True)
+        Path(synset, f"{n}.jpg").hardlink_to(f"{folder}/{n % 2}.jpeg")
 
 
 def loader(setup):

@@ -12,7 +12,7 @@ import model
 import utils
 from backends import latency
 from experiments import series
-from loading import reading
+from loading import inheritance, reading
 from runtime.flags import Settings
 from runtime.run_folder import read_history
 from runtime.spaces import read_arch, space_of
@@ -38,7 +38,8 @@ class Comparison(series.Experiment):
         if given.get("weights"):
             raise UserError("compare trains from scratch: leave out --weights")
         if searches := [arch.run for arch in archs.values() if arch.run]:
-            given = {"splits_of": str(searches[0])} | given
+            inherited = inheritance.settings(searches[0], "", given)
+            given = inherited | {"splits_of": str(searches[0])} | given
         # The added rows cannot have an auxiliary head or drop-path, so by default no row has.
         settings = {"auxiliary": False, "drop_path_prob": 0.0} | next(iter(archs.values())).training
         settings |= given | {"arch": str(first)}

@@ -14,7 +14,7 @@ import numpy as np
 import utils
 import visualize
 from loading import catalogs, formats
-from loading.splitting import Earlier
+from loading.inheritance import Earlier
 from runtime import run_folder
 from runtime.flags import DataFlags, RunFlags, Settings
 from train_final import TrainFlags

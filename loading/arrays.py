@@ -1,4 +1,4 @@
-"""Images and labels as arrays, in an .npz or as .npy files, and the scale of their values."""
+"""Images and labels as arrays, in an .npz or as .npy files."""
 
 import zipfile
 import zlib
@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from loading import naming, tree
+from loading import groups as grouping
+from loading import naming, scales, tree
 from loading.naming import Found
 from runtime.datasets import rows
 from utils import UserError
@@ -18,33 +19,6 @@ _ROLES = {
     "y": {"y", "label", "labels", "target", "targets"},
     "x": {"x", "image", "images", "img", "imgs", "input", "inputs", "data"},
 }
-
-
-def scale_of(x: np.ndarray) -> str:
-    """What training images say about the scale of all that their network will meet."""
-    if x.dtype == np.uint8 or (x.min() >= 0 and x.max() <= 1):
-        return "bytes"
-    return "0 to 255" if x.min() >= 0 and x.max() <= 255 else "as is"
-
-
-def on_scale(x: np.ndarray, scale: str | None) -> np.ndarray:
-    """As bytes, or as floats in which 1 is white if anything is.
-
-    bytes      white is 255 or, where the values leave no doubt, 1
-    0 to 255   white is 255, whatever the type
-    16 bits    white is 65,535 or, where the values leave no doubt, 1
-    as is      the numbers are measurements, whatever the type
-    """
-    if x.dtype == np.uint8 or scale in (None, "as is"):
-        return x.astype(np.float32) if scale == "as is" and x.dtype == np.uint8 else x
-    if scale == "16 bits":
-        return x.astype(np.float32) / 65535 if x.max() > 1 else x
-    with np.errstate(invalid="ignore"):
-        as_bytes = x.astype(np.uint8)
-    whole = (as_bytes == x).all()
-    if scale == "bytes" and not (x.max() > 1 and (whole or x.mean(dtype=float) > 1)):
-        return x
-    return as_bytes if whole else x.astype(np.float32) / 255
 
 
 @contextmanager
@@ -114,10 +88,20 @@ def _names(where: Path, names: list[str]) -> dict[str, dict[str, str]]:
     return naming.settled(splits)
 
 
+def _array_of_groups(names: list[str], groups: str, split: str) -> str | None:
+    """The plainest with those words, as of speaker_train and speaker_age_train."""
+    wanted = {*naming.words(groups)}
+    ours = [name for name in names if (naming.split_of(name) or "train") == split]
+    named = [name for name in ours if wanted and wanted <= {*naming.words(name)}]
+    return min(named, key=len, default=None)
+
+
 def _read(
     where: Path, names: list[str], load: Callable[[str], Any], scale: str | None, groups: str | None
 ) -> Found:
     found, used, splits = Found({}), set[str](), _names(where, names)
+    if not groups and (name := grouping.usual(names)):
+        groups = " ".join(word for word in naming.words(name) if not naming.split_of(word))
     for split, pair in splits.items():
         if len(pair) < 2 and (split, *pair) != ("test", "x"):  # which are unlabelled images
             (has,), (lacks,) = pair.values(), _ROLES.keys() - pair.keys()
@@ -128,17 +112,17 @@ def _read(
                 raise UserError(
                     f"{where}: {pair['x']} is not images of numbers: {x.dtype} {x.shape}"
                 )
-            found.scale = scale = scale or scale_of(x)  # the training images come first
-            found.origin[pair["x"]] = on_scale(x, scale)
+            found.scale = scale = scale or scales.scale_of(x)  # the training images come first
+            found.origin[pair["x"]] = scales.on_scale(x, scale)
             found.splits[split] = rows(pair["x"], len(x)), load(pair["y"])
             used |= {*pair.values()}
-            for name in names:
-                named = groups and {*naming.words(groups)} <= {*naming.words(name)}
-                if named and (naming.split_of(name) or "train") == split:
-                    found.groups[split] = load(name).ravel()
-                    used.add(name)
+            if groups and (name := _array_of_groups(names, groups, split)):
+                found.groups[split] = load(name).ravel()
+                used.add(name)
     if not found.splits:
         raise UserError(f"{where} has no array x_train or y_train; it has {', '.join(names[:10])}")
     found.notes = [f"labels: the array {pair['y']}" for pair in splits.values() if "y" in pair][:1]
+    if found.groups:
+        found.notes.append(f"groups: the array {groups}")
     found.left_out = [f"the array {name}" for name in names if name not in used]
     return found

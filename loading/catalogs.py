@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from loading import arrays, folders, formats, torch_datasets
-from loading.naming import Found, Reading
+from loading import arrays, folders, formats, groups, naming, torch_datasets
+from loading.naming import Found
 from runtime import datasets
 from runtime.datasets import Arrays, Catalog, Source
 from runtime.flags import IN_MEMORY, NAMED_SETS, DataFlags
@@ -48,18 +48,41 @@ def path_of(flags: DataFlags) -> Path:
 def read(flags: DataFlags, to_test: bool = False, scale: str | None = None) -> Catalog:
     """`to_test`: only the images for that, or else all. `scale` is then the network's."""
     if flags.named_set:
-        found = datasets.open_named(flags.dataset, Path(flags.data))
-        found.splits = {"test": found.splits["test"]} if to_test else found.splits
-        return found
+        named = datasets.open_named(flags.dataset, Path(flags.data))
+        named.splits = {"test": named.splits["test"]} if to_test else named.splits
+        return named
     if not isinstance(flags.dataset, str):
-        return of(torch_datasets.from_dataset(flags.dataset), "the Dataset", to_test)
-    return of(read_path(path := path_of(flags), Reading(flags.groups), scale), path, to_test)
+        where, found = "the Dataset", torch_datasets.from_dataset(flags.dataset)
+    elif (path := path_of(flags)).is_dir():
+        where, found = str(path), folders.read(path, memory_for_images(), scale, flags.groups)
+    else:
+        where, found = str(path), arrays.read(path, memory_for_images(), scale, flags.groups)
+    return of(groups.settled(_in_one_spelling(found, where), flags.groups), where, to_test)
 
 
-def read_path(path: Path, reading: Reading, scale: str | None = None) -> Found:
-    if path.is_dir():
-        return folders.read(path, memory_for_images(), scale, reading)
-    return arrays.read(path, memory_for_images(), scale, reading.groups)
+def _in_one_spelling(found: Found, where: str) -> Found:
+    """With one name for each class, and without the images whose label says that they have none."""
+    labels = {k: _plain_labels(y, f"{where} ({k})") for k, (_, y) in found.splits.items()}
+    if found.classes is not None:
+        labels = {k: [found.classes[n] for n in numbers] for k, numbers in labels.items()}
+    spelled = naming.spellings([x for texts in labels.values() for x in texts if type(x) is str])
+    changed = {label: name for label, name in spelled.items() if label != name}
+    if not changed or any(len(found.splits[k][0]) != len(x) for k, x in labels.items()):
+        return found
+    splits, kept_groups, unlabelled = {}, {}, 0
+    for split, texts in labels.items():
+        kept = [n for n, label in enumerate(texts) if spelled[label] is not None]
+        unlabelled += len(texts) - len(kept)
+        if kept:
+            names = [found.splits[split][0][n] for n in kept]
+            splits[split] = names, [spelled[texts[n]] for n in kept]
+        if kept and split in found.groups:
+            kept_groups[split] = [found.groups[split][n] for n in kept]
+    notes = [f"{label!r} counts as {name!r}" for label, name in changed.items() if name]
+    marks = " or ".join(repr(label) for label, name in changed.items() if not name)
+    left_out = [f"{unlabelled:,} images labelled {marks}"] if marks else []
+    notes, left_out = found.notes + notes[:10], found.left_out + left_out
+    return Found(found.origin, splits, left_out, found.scale, notes, kept_groups)
 
 
 def of(found: Found, where: object, to_test: bool = False) -> Catalog:
@@ -75,7 +98,7 @@ def of(found: Found, where: object, to_test: bool = False) -> Catalog:
     def name(value: Any) -> Any:
         return value if found.classes is None else found.classes[value]
 
-    splits, digests = {}, dict[str, str]()
+    splits, digests, sketches = {}, dict[str, str](), dict[str, np.ndarray]()
     for side, split in sides.items():
         names = np.array(found.splits[split][0], object)
         if len(names) != len(labels[side]) or not len(names):
@@ -85,11 +108,11 @@ def of(found: Found, where: object, to_test: bool = False) -> Catalog:
             raise UserError(
                 f"{where}: class {name(value)!r} is in the {side} split but not in train"
             )
-        groups = np.asarray(found.groups.get(split, [""] * len(names)), str).astype(object)
-        if len(groups) != len(names):
-            raise UserError(f"{where} needs one group for each {side} image, and has {len(groups)}")
+        among = np.asarray(found.groups.get(split, [""] * len(names)), str).astype(object)
+        if len(among) != len(names):
+            raise UserError(f"{where} needs one group for each {side} image, and has {len(among)}")
         numbers = np.array([number[value] for value in labels[side]])
-        splits[side] = Source(names, numbers, groups, found.origin, digests)
+        splits[side] = Source(names, numbers, among, found.origin, digests, sketches)
     if len(values) < 2 and not to_test:
         raise UserError(f"{where} has only class {values[0]!r}; at least two are needed")
     catalog = Catalog([str(name(value)) for value in values], splits, scale=found.scale)

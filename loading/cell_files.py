@@ -16,7 +16,7 @@ from pathlib import Path
 import genotypes
 import utils
 from genotypes import Cell
-from loading import formats
+from loading import formats, inheritance
 from runtime.spaces import Arch, parse_cell
 from utils import UserError
 
@@ -58,7 +58,9 @@ def read(text: str) -> Arch:
         return Arch(cell, training)
     with suppress(AttributeError, TypeError):  # it is not a result of ours
         training = {} if choice else dict(utils.read_json(Path(result)).get("training", {}))
-    return Arch(cell, training, Path(result).parent if result.endswith("result.json") else None)
+    if not result.endswith("result.json"):
+        return Arch(cell, training)
+    return Arch(cell, training | inheritance.network(Path(result).parent), Path(result).parent)
 
 
 def _located(text: str) -> tuple[str, str | None]:

@@ -1,18 +1,17 @@
 """The layouts in which folders of images are distributed. `LAYOUTS` is the table of them."""
 
-import os
 from collections.abc import Collection
 from pathlib import Path
 
-from loading import arrays, labels, naming, tree
+from loading import arrays, groups, labels, naming, strays
 from loading.naming import Found, Reading
+from loading.tables import NoSuchImage
 from loading.tree import Folder, is_image
 from utils import UserError
 
 _Listing = tuple[list[str], list[str]]  # paths, and their classes
 _Splits = dict[str, _Listing]
 _BY_FOLDER = "labels: the names of the folders"
-_HOLDERS = {"image", "images", "img", "imgs"}  # words in the name of a folder that is no class
 
 
 def _unwrapped(folder: Folder, classes: Collection[str] = ()) -> Folder:
@@ -72,7 +71,8 @@ def _split_folders(root: Folder) -> dict[str, Folder]:
 def _by_table(root: Folder) -> _Splits:
     """train_images/ with train.csv, or images/ with labels.csv."""
     holders = all(
-        naming.split_of(one.name) or _HOLDERS & {*naming.words(one.name)} for one in root.filled
+        naming.split_of(one.name) or naming.HOLDERS & {*naming.words(one.name)}
+        for one in root.filled
     )
     sorted_already = any(
         naming.split_of(one.name) and len(_unwrapped(one).filled) > 1 for one in root.filled
@@ -97,7 +97,7 @@ def _splits_of_classes(root: Folder) -> _Splits:
             listed := tables.read_inside(folder, split)
         ):
             splits |= listed
-        elif unsorted and split == "val":
+        elif unsorted and split == "val" and not tables.label_some(root, folder):
             raise UserError(
                 f"{folder.path} is not sorted by class, as ImageNet's is not when it comes: move "
                 f"each image into {folder.path / 'CLASS'}/, or move the folder away"
@@ -133,7 +133,7 @@ def _wrapped(root: Folder) -> _Splits:
     """Any of these, inside one more folder."""
     if len(root.filled) != 1 or not (root.filled[0].filled or root.filled[0].ending(".csv")):
         return {}
-    return _listing(root.filled[0])
+    return listing(root.filled[0])
 
 
 def _plain_classes(root: Folder) -> _Splits:
@@ -144,41 +144,67 @@ def _plain_classes(root: Folder) -> _Splits:
 LAYOUTS = [_by_table, _splits_of_classes, _classes_of_splits, _wrapped, _plain_classes]
 
 
-def _listing(root: Folder) -> _Splits:
+def listing(root: Folder) -> _Splits:
     return naming.settled(next(splits for layout in LAYOUTS if (splits := layout(root))))
 
 
-def subfolder(image: str, label: str) -> str:
-    """The folder inside its class's that an image lies in or, without class folders, its own."""
-    *folders, _ = tree.text(image).split(os.sep)
-    if label not in folders:
-        return folders[-1]
-    inside = folders[len(folders) - folders[::-1].index(label) :]
-    wraps = (x for x in inside if x.lower() not in _HOLDERS and not naming.split_of(x, alone=True))
-    return next(wraps, "")
-
-
-def read(path: Path, memory: float, scale: str | None, reading: Reading) -> Found:
-    reading.tables = reading.tables or labels.Tables()
+def read(path: Path, memory: float, scale: str | None, asked: str | None) -> Found:
+    """`asked` is --groups."""
+    reading = Reading(asked, labels.Tables())
     root = Folder(path, reading)
     if not root.images and (files := root.ending(".npy")):
-        found = arrays.read(path, memory, scale, reading.groups)
+        found = arrays.read(path, memory, scale, asked)
         found.left_out += root.left_out(file for file in root.files if Path(file) in files)
         return found
+    reading.set_aside, left_out = strays.find(root)
+    root = Folder(path, reading) if reading.set_aside else root
+    splits, by_layout = _with_tables(root)
+    images = [image for files, _ in splits.values() for image in files]
+    if not reading.group_of and asked in (None, "subfolder", "subfolders"):
+        names = [name for _, names in splits.values() for name in names]
+        classes = [by_layout.get(image, "") for image in images]
+        by_class = len({*zip(classes, names, strict=True)}) == len({*classes}) == len({*names})
+        if each := groups.by_folder(
+            root.names(images), classes if by_class else names, bool(asked)
+        ):
+            reading.group_of = dict(zip(images, each, strict=True))
+            reading.notes.append("groups: the subfolders")
+    found = listed(root, splits)
+    found.left_out += left_out + root.left_out([*images, *root.consulted()])
+    return found
+
+
+def _with_tables(root: Folder) -> tuple[_Splits, dict[str, str]]:
+    """Its listing, in which tables beat folders; and each image's class by the layout alone."""
+    reading, failure = root.reading, None
+    labels.refuse_workbooks(root, any_name=False)
     try:
-        splits = _listing(root)
+        splits = listing(root)
+    except NoSuchImage:
+        raise
     except UserError as error:
-        raise UserError(
-            f"{reading.unmatched}. And {error}" if reading.unmatched else error
-        ) from None
-    if reading.unmatched and len({label for _, names in splits.values() for label in names}) < 2:
-        raise UserError(reading.unmatched)
-    used = [file for files, _ in splits.values() for file in files]
-    found = Found(path, left_out=root.left_out([*used, *root.consulted()]), notes=reading.notes)
+        splits, failure = {}, error
+    by_layout = {image: x for both in splits.values() for image, x in zip(*both, strict=True)}
+    rows = reading.tables.beside(root)
+    if failure and 2 * sum(bool(row.label) for row in rows) <= len(root.images):
+        labels.refuse_workbooks(root, any_name=True)
+        raise UserError(f"{reading.unmatched}. And {failure}" if reading.unmatched else failure)
+    if rows:
+        splits = naming.settled(labels.overruled(root, splits, rows))
+        labelled = {row.image for row in rows if row.label}
+        if all(labelled.issuperset(files) for files, _ in splits.values()):
+            reading.notes[:] = [note for note in reading.notes if note != _BY_FOLDER]
+    if len({label for _, names in splits.values() for label in names}) < 2:
+        labels.refuse_workbooks(root, any_name=True)
+        if reading.unmatched:
+            raise UserError(reading.unmatched)
+    return splits, by_layout
+
+
+def listed(root: Folder, splits: _Splits, none: str = naming.NONE) -> Found:
+    found, group_of = Found(root.path, notes=root.reading.notes), root.reading.group_of
     for split, (images, names) in splits.items():
         found.splits[split] = root.names(images), names
-        if reading.group_of:
-            found.groups[split] = [reading.group_of.get(image, "") for image in images]
-        elif reading.groups in ("subfolder", "subfolders"):
-            found.groups[split] = list(map(subfolder, images, names))
+        if group_of:
+            found.groups[split] = [group_of.get(image, none) for image in images]
     return found

@@ -37,11 +37,16 @@ def read_csv(path: Path) -> list[Line]:
     lines = text.splitlines()
     # A spreadsheet's delimiter follows its locale. It is the one that most lines have.
     delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in lines[:100]))
+    if path.suffix.lower() == ".txt" and delimiter not in text:  # a list, as Caffe reads it
+        delimiter = " "
     if declared := re.match(r'"?sep=(.)"?[,;\t]*$', lines[0] if lines else "", re.IGNORECASE):
         delimiter, text = declared[1], text[len(lines[0]) :]
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = [(reader.line_num, [*map(_text, fields)]) for fields in reader]
+        rows, start = [], 1
+        for fields in reader:
+            rows.append((start, [*map(_text, fields)]))
+            start = reader.line_num + 1
     except csv.Error as error:
         raise UserError(f"{path}, line {reader.line_num}: {error}") from None
     return [(number, fields) for number, fields in rows if any(fields)]

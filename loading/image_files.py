@@ -1,14 +1,9 @@
-"""Decoding users' images, and bringing them to a network's shape.
+"""Users' images in any form, and bringing them to a network's shape.
 
 An image is a (channels, height, width) tensor of bytes, or of floats in which 1 is white.
 """
 
-import collections
-import io
-import math
-import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,25 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image
 from torch import Tensor
 
-from loading import arrays
+from loading import decoding
 from runtime.batches import Spec
 from runtime.datasets import Source
 from utils import UserError
-
-_FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"]  # not EPS: it is a program
-_UPRIGHT = {  # for each of EXIF's orientations
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_Share = Callable[[int, int], float]  # of an image's height and width, how much detail is needed
 
 
 def paths(images: Source) -> list[str]:
@@ -42,22 +25,30 @@ def paths(images: Source) -> list[str]:
     return list(map(images.item, range(len(images)))) if isinstance(images.origin, Path) else []
 
 
-def read(images: Source, n: int, share: _Share | None = None) -> Tensor:
+def read(images: Source, n: int, flatten: bool, share: decoding.Share | None = None) -> Tensor:
     if isinstance(item := images.item(n), str):
-        return read_image(item, share=share)
-    return as_image(item, f"the image {images.names[n]}")
+        return _checked(decoding.read(item, flatten, share), item)
+    return as_image(item, f"the image {images.names[n]}", flatten)
 
 
-def prepared(image: Any, spec: Spec) -> Tensor:
-    """A path or a tensor, as a test image of a network. It is not normalised yet."""
-    channels, height, width = spec.shape
+def prepared(image: Any, spec: Spec, name: str = "an image") -> Tensor:
+    """A path, a PIL image or a tensor, as a test image of a network. It is not normalised yet."""
     if isinstance(image, str):
-        image = read_image(image, share=partial(_needed, spec), scale=spec.scale)
-    return with_channels(fit(image, height, width, spec.zoom), channels)
+        name, image = image, decoding.read(image, spec.flatten, partial(_needed, spec), spec.scale)
+    elif isinstance(image, Image.Image):
+        image = decoding.pixels(image, spec.flatten, spec.scale)
+    (channels, height, width), (_, rows, columns) = spec.shape, image.shape
+    if spec.resize == "never" and not 0.9 < rows / columns * width / height < 1.1:
+        raise UserError(
+            f"{name} has the shape {rows}x{columns}, where the Dataset gave {height}x{width}: "
+            "pass it through that Dataset's transform, or give --resize stretch or crop"
+        )
+    return with_channels(fit(_checked(image, name), spec), channels)
 
 
 def read_prepared(images: Source, n: int, spec: Spec) -> Tensor:
-    return prepared(images.item(n) if isinstance(images.origin, Path) else read(images, n), spec)
+    on_disk = isinstance(images.origin, Path)
+    return prepared(images.item(n) if on_disk else read(images, n, spec.flatten), spec)
 
 
 def _needed(spec: Spec, height: int, width: int) -> float:
@@ -65,74 +56,10 @@ def _needed(spec: Spec, height: int, width: int) -> float:
     return spec.zoom * max(spec.shape[1] / height, spec.shape[2] / width) if spec.draft else 1
 
 
-def _open(path: str) -> Image.Image:
-    try:
-        return Image.open(path, formats=_FORMATS)
-    except UnidentifiedImageError:
-        # Some malformed EXIF stops Pillow from opening a good JPEG. Renamed, it is passed over.
-        before, found, after = Path(path).read_bytes().partition(b"Exif\0\0")
-        if not found:
-            raise
-        return Image.open(io.BytesIO(before + b"None\0\0" + after), formats=["JPEG"])
-
-
-def read_image(
-    path: str, header_only: bool = False, share: _Share | None = None, scale: str | None = None
-) -> Any:
-    """With `share`, a JPEG is decoded at a half, a quarter or an eighth where that is enough.
-
-    `scale` is that of the network that will be given the image.
-    """
-    try:
-        with _open(path) as image:
-            if share and image.format in ("JPEG", "MPO"):
-                width, height = image.size
-                needed = share(width, height) if _orientation(image) > 4 else share(height, width)
-                image.draft(None, (math.ceil(needed * width), math.ceil(needed * height)))
-            pixels = None if header_only else _pixels(image, scale)
-    except Exception as error:  # a damaged file can raise anything
-        raise UserError(f"cannot read the image {path}: {error}") from None
-    return None if pixels is None else _checked(pixels, path)
-
-
-def losses(paths: list[str]) -> list[str]:
-    """What reading these files leaves out, by their headers."""
-    counts: collections.Counter[str] = collections.Counter()
-    for path in (path for path in paths if not path.lower().endswith((".jpg", ".jpeg"))):
-        with suppress(Exception), Image.open(path, formats=_FORMATS) as image:  # see read_image
-            deep = image.mode[0] not in "IF" and bool(re.search(";16[BLN]", str(image.tile)))
-            counts["the lower 8 of 16 bits in {:,} colour images"] += deep
-            counts["{:,} further pages or frames"] += getattr(image, "n_frames", 1) - 1
-    return [what.format(count) for what, count in counts.items() if count]
-
-
-def _orientation(image: Image.Image) -> int:
-    with suppress(Exception):  # malformed EXIF can raise anything, and the picture is still good
-        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in _UPRIGHT:
-            return int(orientation)
-    return 1
-
-
-def _pixels(image: Image.Image, scale: str | None = None) -> Tensor:
-    image.load()  # which turns a TIFF upright
-    if (orientation := _orientation(image)) > 1:
-        image = image.transpose(_UPRIGHT[orientation])
-    if image.mode[0] in "IF":  # 16-bit integers, or floats
-        deep = torch.from_numpy(np.array(image, np.float32))[None]
-        if scale in ("as is", "0 to 255"):  # it was trained on arrays of such numbers
-            return torch.from_numpy(arrays.on_scale(deep.numpy(), scale))
-        return deep if image.mode == "F" else deep / 65535
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    rgb = np.array(image if image.mode == "RGB" else image.convert("RGB")).transpose(2, 0, 1)
-    grey = all((x == x[:1]).all() for x in (rgb[:, ::16, ::16], rgb))  # a few pixels mostly tell
-    return torch.from_numpy(rgb[:1] if grey else rgb)
-
-
-def as_image(image: Any, name: str, scale: str | None = None) -> Tensor:
+def as_image(image: Any, name: str, flatten: bool = False) -> Tensor:
     """From a PIL image, or an array or tensor with its channels first, last or absent."""
     if isinstance(image, Image.Image):
-        return _checked(_pixels(image, scale), name)
+        return _checked(decoding.pixels(image, flatten), name)
     x = image.detach().cpu() if isinstance(image, Tensor) else np.asarray(image)
     if isinstance(x, np.ndarray):
         x = torch.from_numpy(np.array(x, np.uint8 if x.dtype == np.uint8 else np.float32))
@@ -166,10 +93,12 @@ def with_channels(x: Tensor, channels: int) -> Tensor:
     return grey if x.is_floating_point() else grey.round().to(x.dtype)
 
 
-def fit(x: Tensor, height: int, width: int, zoom: float = 1.0) -> Tensor:
-    """Resize an image until it covers height x width, `zoom` times over, and keep its centre."""
-    scale = zoom * max(height / x.shape[1], width / x.shape[2])
-    h, w = (int(side * scale + 1e-6) for side in x.shape[1:])
+def fit(x: Tensor, spec: Spec) -> Tensor:
+    """Stretch it to the sides of a spec. Or resize it until it covers them, and crop its centre."""
+    h, w = height, width = spec.shape[1:]
+    if spec.resize == "crop":
+        scale = spec.zoom * max(height / x.shape[1], width / x.shape[2])
+        h, w = (int(side * scale + 1e-6) for side in x.shape[1:])
     if (h, w) != x.shape[1:]:
         x = F.interpolate(x[None], (h, w), mode="bilinear", antialias=True)[0]
     top, left = round((h - height) / 2), round((w - width) / 2)

@@ -6,6 +6,8 @@ Memory holds the list of files and a few batches a worker, whatever the size of 
 import itertools
 import signal
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 import utils
-from loading import image_files, reading, splitting, summary
+from loading import decoding, image_files, inheritance, reading, scales, splitting
 from runtime import datasets
-from runtime.batches import ZOOM, Augmentation, Spec, Split, as_float, cutout, normalise
-from runtime.datasets import Data, Source, Use
+from runtime.batches import MIRRORS, ZOOM, Augmentation, Spec, Split, as_float, cutout, normalise
+from runtime.datasets import Catalog, Data, Source, Use
 from utils import Progress, UserError
 
 _Key = tuple[int, int, Augmentation | None]  # an image, a seed, and None in a test
@@ -45,7 +47,10 @@ class _Reader(Dataset[tuple[Tensor, int]]):
         def box(height: int, width: int) -> tuple[int, int, int, int]:  # top, left and sides
             torch.default_generator.manual_seed(seed)
             like = torch.empty(height, width, device="meta")
-            return v2.RandomResizedCrop.get_params(like, (0.08, 1), (3 / 4, 4 / 3))
+            aspect = 1 if self.spec.resize == "crop" else width / height  # as the test stretches it
+            return v2.RandomResizedCrop.get_params(
+                like, (0.08, 1), (aspect * 3 / 4, aspect * 4 / 3)
+            )
 
         def share(height: int, width: int) -> float:
             if min(height, width) < 2 * min(sides):
@@ -54,13 +59,16 @@ class _Reader(Dataset[tuple[Tensor, int]]):
 
         ops, (channels, *sides) = v2.functional, self.spec.shape
         if augmentation.crop:
-            image = image_files.read(self.source, n, share if self.spec.draft else None)
+            image = image_files.read(
+                self.source, n, self.spec.flatten, share if self.spec.draft else None
+            )
             image = ops.resized_crop(image, *box(*image.shape[1:]), sides)
         else:
             torch.default_generator.manual_seed(seed)
             image = image_files.read_prepared(self.source, n, self.spec)
         image = image_files.with_channels(image, channels)
-        image = image.flip(2) if torch.rand(1) < 0.5 and augmentation.flip else image
+        for name in augmentation.mirrors or [""]:  # a seed's colours depend on one such draw
+            image = MIRRORS[name](image) if torch.rand(1) < 0.5 and name else image
         if len(image) not in (1, 3) or image.is_floating_point():  # jitter is for photographs
             return image
         order, *amounts = v2.ColorJitter.get_params(*_JITTER)
@@ -173,34 +181,55 @@ class Stream(Split):
 
 
 def load(flags: Any, device: torch.device, use: Use) -> Data:
-    """Open a data set for streaming. Every file's header is checked; the rest, when it is read."""
-    found = splitting.open_splits(flags, use)
+    """Open a data set for streaming. Of ImageNet, only the files' headers are read beforehand."""
+    earlier = None if use.stored else inheritance.earlier_of(flags)
+    found = splitting.open_splits(flags, use, earlier)
+    flatten = found.spec["flatten"] if found.spec else flags.flatten
     paths = [path for images in found.splits.values() for path in image_files.paths(images)]
     share = paths[utils.rank() :: utils.world_size()]
     for path in Progress("checking the files")(share, len(share)):
-        image_files.read_image(path, header_only=True)
-    if not paths:  # arrays are in memory already, so checking all of them is quick
-        for images in found.splits.values():
-            for n in range(len(images)):
-                image_files.read(images, n)
-
-    train, side = found.splits["train"], flags.image_size or 224
-    shape = (use.channels or (3 if paths else len(image_files.read(train, 0))), side, side)
-    mean, std = datasets.NORMALISATION["darts", "imagenet"]
-    spec = Spec(found.classes, shape, mean, std, ZOOM, flags.draft)
-    examples = [image_files.prepared(x, spec).clone() for x in reading.examples(train)]
-    pixels = torch.stack(list(map(as_float, examples)))
-    if shape[0] != 3 or any(x.is_floating_point() for x in examples):
-        spec.mean, spec.std = datasets.measure(pixels)
-    spec.scale = reading.scale(found, pixels)
-    datasets.describe(flags, found, shape)
+        decoding.read(path, flatten, header_only=True)
+    if found.spec:
+        spec = Spec(**found.spec)
+    else:
+        spec = reading.keeping_scale(measured(found, flags, use.channels, flatten), found, use)
+        reading.check_scales(spec, {k: _sample(x, spec) for k, x in found.splits.items()})
+        spec = reading.with_mirrors(spec, found, flags, earlier)
+    datasets.describe(flags, found, spec.shape)
     utils.say("  cropped and resized as they are read")
-    summary.of(found)
-    summary.warn("train", pixels, spec.mean, spec.std)
+    reading.describe(found, spec)
     splits: dict[str, Split] = {
         name: Stream(images, spec, device, flags.workers) for name, images in found.splits.items()
     }
     labels = [found.splits[split].labels for split in sorted(found.splits)]
-    content = itertools.chain(labels, (x.numpy() for x in reading.examples(train)))
-    seen = splitting.seen_in_training(found, use, remember="test" in found.drawn)
-    return Data(spec, splits, found, datasets.fingerprint(found, content), shape, seen)
+    examples = reading.examples(found.splits["train"], flatten)
+    fingerprint = datasets.fingerprint(
+        found, itertools.chain(labels, (x.numpy() for x in examples))
+    )
+    seen = reading.seen_in_training(found, flags, use, spec)
+    return Data(spec, splits, replace(found, spec=asdict(spec)), fingerprint, spec.shape, seen)
+
+
+def _sample(images: Source, spec: Spec) -> Tensor:
+    places = reading.spread_over(images)
+    return torch.stack([as_float(image_files.read_prepared(images, n, spec)) for n in places])
+
+
+def measured(found: Catalog, flags: Any, channels: int | None, flatten: bool) -> Spec:
+    """Photographs get ImageNet's normalisation, and other images their own."""
+    train, side = found.splits["train"], flags.image_size or 224
+    from_files = isinstance(train.origin, Path)
+    shape = (
+        channels or (3 if from_files else len(image_files.read(train, 0, flatten))),
+        side,
+        side,
+    )
+    resize = flags.resize or ("crop" if splitting.is_published(found, flags) else "stretch")
+    mean, std = datasets.NORMALISATION["darts", "imagenet"]
+    zoom = ZOOM if resize == "crop" else 1.0
+    spec = Spec(found.classes, shape, mean, std, zoom, flags.draft, None, resize, flatten)
+    examples = [image_files.prepared(x, spec).clone() for x in reading.examples(train, flatten)]
+    pixels = torch.stack(list(map(as_float, examples)))
+    if shape[0] != 3 or any(x.is_floating_point() for x in examples):
+        spec.mean, spec.std = datasets.measure(pixels)
+    return replace(spec, scale=found.scale or scales.of_decoded(pixels, from_files))

@@ -2,14 +2,24 @@
 
 import collections
 import hashlib
+import re
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from loading import image_files
+import utils
+from loading import image_files, naming, pictures
 from runtime.datasets import Catalog, Source
+from utils import DeadEnd
+
+_ROBOFLOW = re.compile(r"([^/]+_[A-Za-z]{3,4})\.rf\.[0-9A-Za-z]+\.\w+$")  # a variant of one picture
+Seen = dict[str, Tensor]  # what `known_by` gives, under the names that a checkpoint has for it
 
 
 def digest(content: bytes) -> str:
@@ -28,13 +38,52 @@ def contents(images: Source) -> np.ndarray:
         if isinstance(images.origin, Path):
             images.digests[name] = digest(Path(images.item(n)).read_bytes())
         else:
-            images.digests[name] = digest(image_files.read(images, n).numpy().tobytes())
+            images.digests[name] = digest(image_files.read(images, n, False).numpy().tobytes())
     return numbers([images.digests[name] for name in images.names])
 
 
-def units(images: Source) -> np.ndarray:
-    """A number for each image, shared by all that are linked as copies or through their groups."""
-    parent = list(range(len(images)))
+def _sketches(images: Source, flatten: bool) -> np.ndarray:
+    new = [n for n, name in enumerate(images.names) if name not in images.sketches]
+    mine, rows = new[utils.rank() :: utils.world_size()], dict[str, np.ndarray]()
+    batches = [mine[start : start + 256] for start in range(0, len(mine), 256)]
+    for batch in utils.Progress("looking for copies")(batches, len(batches)):
+        pixels = (image_files.read(images, n, flatten, pictures.detail) for n in batch)
+        found = pictures.sketches(torch.stack(list(map(pictures.thumbnail, pixels))))
+        rows.update(zip(images.names[batch], found, strict=True))
+    for part in utils.gather(rows):
+        images.sketches.update(part)
+    return np.stack([images.sketches[name] for name in images.names])
+
+
+def known_by(images: Source, classes: list[str], flatten: bool) -> Seen:
+    """For each image: its content's digest, its original's, its sketch, and its class."""
+    keys = [naming.key(name).encode(errors="replace") for name in classes]
+    digests = contents(images)
+    originals = digests.copy()
+    for n, name in enumerate(images.names):
+        if variant := _ROBOFLOW.search(name):
+            named = keys[images.labels[n]] + variant[1].encode(errors="replace")
+            originals[n] = numbers([digest(named)])[0]
+    known = {
+        "seen": digests,
+        "seen_originals": originals,
+        "seen_sketches": _sketches(images, flatten),
+    }
+    known["seen_classes"] = np.array(list(map(zlib.crc32, keys)))[images.labels]
+    return {name: torch.from_numpy(x) for name, x in known.items()}
+
+
+def together(parts: Sequence[Seen]) -> Seen:
+    names = {name for part in parts for name in part}
+    return {
+        name: torch.cat([part[name] for part in parts if name in part]) for name in sorted(names)
+    }
+
+
+def linked(keys: Iterable[Sequence[Any]], pairs: Iterable[Sequence[int]] = ()) -> np.ndarray:
+    """A number for each item, shared by all that a chain of equal keys and of pairs joins."""
+    columns, links = list(keys), list(pairs)
+    parent = list(range(len(columns[0])))
 
     def root(n: int) -> int:
         while parent[n] != n:
@@ -42,11 +91,24 @@ def units(images: Source) -> np.ndarray:
             n = parent[n]
         return n
 
-    for key in contents(images).tolist(), [group or n for n, group in enumerate(images.groups)]:
+    for column in columns:
         first: dict[object, int] = {}
-        for n, value in enumerate(key):
-            parent[root(n)] = root(first.setdefault(value, n))
+        links += [(n, first.setdefault(value, n)) for n, value in enumerate(column)]
+    for one, other in links:
+        parent[root(one)] = root(other)
     return np.array(list(map(root, range(len(parent)))))
+
+
+def _pictures(known: Seen) -> np.ndarray:
+    """A number for each image, shared by its copies."""
+    pairs = pictures.copies(known["seen_sketches"].numpy(), known["seen_classes"].numpy())
+    return linked([known["seen_originals"].tolist(), known["seen"].tolist()], pairs.tolist())
+
+
+def units(images: Source, classes: list[str], flatten: bool) -> np.ndarray:
+    """A number for each image, shared by all that are linked as copies or through their groups."""
+    groups = [group or n for n, group in enumerate(images.groups)]
+    return linked([_pictures(known_by(images, classes, flatten)).tolist(), groups])
 
 
 def hold_out(unit: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -71,39 +133,42 @@ def hold_out(unit: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.nda
     return np.isin(unit, chosen)
 
 
-def unseen(images: Source, seen: Tensor | None) -> Source:
-    """Those of a split's images that a network has not been trained on."""
-    if seen is None or not len(seen):
+def unseen(images: Source, seen: Seen | None) -> Source:
+    """Those of a split's images that are not, byte for byte, among the seen."""
+    if not seen or not len(seen["seen"]):
         return images
-    return images.subset(~np.isin(contents(images), seen.numpy()))
+    return images.subset(~np.isin(contents(images), seen["seen"].numpy()))
 
 
-def repeats(pixels: dict[str, Tensor]) -> dict[str, np.ndarray]:
-    """For val and test, a mask of the images whose pixels an earlier split has too."""
-    earlier: set[bytes] = set()
-    masks = {}
-    for split in filter(pixels.__contains__, ("train", "val", "test")):
-        digests = [hashlib.blake2b(x.data, digest_size=12).digest() for x in pixels[split].numpy()]
-        masks[split] = np.array([digest in earlier for digest in digests])
-        earlier.update(digests)
-    return {split: mask for split, mask in masks.items() if mask.any()}
+def without_copies_of(
+    seen: Seen | None, images: Source, classes: list[str], flatten: bool
+) -> Source:
+    """Nor in any other form."""
+    if not len(images := unseen(images, seen)) or not seen or "seen_sketches" not in seen:
+        return images
+    # Of images that it inherited from weights without sketches, a network has only the digests.
+    sketched = seen | {"seen": seen["seen"][-len(seen["seen_sketches"]) :]}
+    picture = _pictures(together([known_by(images, classes, flatten), sketched]))
+    return images.subset(~np.isin(picture[: len(images)], picture[len(images) :]))
 
 
-def without_repeats(found: Catalog, pixels: dict[str, Tensor]) -> tuple[Catalog, dict[str, Tensor]]:
-    """Leave the copies that only decoding has shown out of the drawn splits. Warn of the others."""
-    found = replace(found, splits=found.splits.copy())
-    pixels, left_out, notes = pixels.copy(), [], []
-    for split, mask in repeats(pixels).items():
-        images = found.splits[split]
-        others = "training or validation" if split == "test" and "val" in pixels else "training"
-        if split in found.drawn and not mask.all() and not found.stored:
-            left_out.append(f"{mask.sum():,} {split} images that repeat {others} images")
-            found.splits[split], pixels[split] = images.subset(~mask), pixels[split][~mask]
-            if split == "test":
-                found.repeats = contents(images.subset(mask)).tolist()
-        else:
-            notes.append(
-                f"warning: {mask.sum():,} of the {len(mask):,} {split} images are copies of "
-                f"{others} images, so the accuracy on them is too high"
-            )
-    return replace(found, left_out=found.left_out + left_out, notes=found.notes + notes), pixels
+def without_copies(found: Catalog, flatten: bool, seen: Seen | None) -> Catalog:
+    """Val and test lose the copies of earlier splits' images. Test also loses the `seen`."""
+    splits, left_out = found.splits.copy(), found.left_out.copy()
+
+    def leave(split: str, copies_of: Seen | None, what: str) -> None:
+        fresh = without_copies_of(copies_of, splits[split], found.classes, flatten)
+        if not len(fresh):
+            raise DeadEnd(f"all of the {split} images are {what}: add a {split} split of new ones")
+        if gone := len(splits[split]) - len(fresh):
+            left_out.append(f"{gone:,} {split} images that are {what}")
+        splits[split] = fresh
+
+    earlier = [known_by(splits["train"], found.classes, flatten)]
+    if "val" in splits:
+        leave("val", earlier[0], "copies of training images")
+        earlier.append(known_by(splits["val"], found.classes, flatten))
+    others = "training or validation" if "val" in splits else "training"
+    leave("test", together(earlier), f"copies of {others} images")
+    leave("test", seen, "copies of what the weights were trained on")
+    return replace(found, splits=splits, left_out=left_out)

@@ -9,29 +9,38 @@ included, and checks the outcome against the run's fingerprint. Two settings cho
 All of it happens in memory. Only a run that is resumed is written again.
 """
 
+import hashlib
 import itertools
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from loading import (
     arrays,
     catalogs,
+    folders,
+    groups,
     image_files,
+    image_stream,
     labels,
     leaks,
     reading,
-    splitting,
+    scales,
+    stored,
+    tables,
     torch_datasets,
     tree,
 )
 from loading.naming import SPLITS, Found, Reading
 from runtime import datasets
-from runtime.datasets import Catalog, Source, Use, first_of_each_class, shuffled
+from runtime.batches import Spec
+from runtime.datasets import Catalog, Source, first_of_each_class, shuffled
 from runtime.flags import DataFlags, Settings
 from runtime.run_folder import FORMAT, Run
 from utils import UserError
@@ -39,6 +48,7 @@ from utils import UserError
 # What a run did if its files lack a setting, because its release had none.
 _RULES: Settings = {"legacy": "all", "data_rules": "0.2"}
 _LACKING: Settings = {"groups": None, "max_images": None}
+_DECODING: Settings = {"resize": "crop", "flatten": True}
 _LACKING_IN: dict[str, Settings] = {"train_final": {"keep": "last"}}
 _LACKING_IN["train_imagenet"] = {"keep": "last", "draft": False}
 
@@ -61,7 +71,7 @@ class ReleasedRun(Run):
         state["identity"] = {k: x for k, x in identity if k not in (*_RULES, "data_fingerprint")}
         if "data" in state:  # a training's
             state["data"] = {k: x for k, x in (_LACKING | state["data"]).items() if k not in _RULES}
-            state = {"seen": None, "drawn": True} | state
+            state = {"seen": None, "drawn": True} | state | {"spec": state["spec"] | _DECODING}
         return state | {"format": FORMAT}
 
     def splits(self, flags: DataFlags) -> Catalog | None:
@@ -72,28 +82,46 @@ class ReleasedRun(Run):
         if not (config.get("data_fingerprint") if config else same_path):
             return None
         found = _drawn(_listed(flags, settings), flags, settings)
-        if config:
+        if not config:
+            found.spec = self.checkpoint["spec"]
+        else:
             found, fingerprint = _decoded(found, flags, settings)
             if fingerprint != config["data_fingerprint"]:
                 raise UserError(f"the data has changed since the run in {self.folder} began")
         state = self.released.checkpoint if settings.get("weights") and self.file.exists() else {}
         # Which a fine-tuning of 0.3 did after all else. Its checkpoint may be rewritten already.
         if state.get("leaves_out_seen", state.get("format") == FORMAT):
-            found.splits["test"] = leaks.unseen(found.splits["test"], state["seen"])
-        today = splitting.as_listed_today(flags)
-        return replace(found, listing=today.listing if today else "", stored=True).within(None)
+            found.splits["test"] = leaks.unseen(found.splits["test"], {"seen": state["seen"]})
+        today = stored.as_listed_today(flags)
+        return replace(found, listing=today.listing if today else "").within(None)
 
 
 def _listed(flags: DataFlags, settings: Settings) -> Catalog:
     as_in_0_3 = settings["data_rules"] == "0.3" and settings["legacy"] == "none"
-    if flags.named_set or as_in_0_3:
-        return catalogs.read(DataFlags(flags.dataset, flags.data, groups=settings["groups"]))
+    asked = settings["groups"] if as_in_0_3 else None
+    if flags.named_set:
+        return catalogs.read(flags)
     if not isinstance(flags.dataset, str):
-        return catalogs.of(torch_datasets.as_labelled(flags.dataset), "the Dataset")
-    path = catalogs.path_of(flags)
-    if settings["legacy"] != "all":
-        return catalogs.of(catalogs.read_path(path, Reading(tables=_TablesOf02())), path)
-    return catalogs.of(_folder_of_0_1(path) if path.is_dir() else _arrays_of_0_1(path), path)
+        found = torch_datasets.as_labelled(flags.dataset)
+        found = torch_datasets.from_dataset(flags.dataset, verify=False) if as_in_0_3 else found
+    elif settings["legacy"] == "all":
+        path = catalogs.path_of(flags)
+        found = _folder_of_0_1(path) if path.is_dir() else _arrays_of_0_1(path)
+    else:
+        rules = _TablesOf03() if as_in_0_3 else _TablesOf02()
+        found = _files(catalogs.path_of(flags), Reading(asked, rules))
+    return catalogs.of(found, flags.dataset)
+
+
+def _files(path: Path, rules: Reading) -> Found:
+    root = tree.Folder(path, rules) if path.is_dir() else None
+    if not root or (not root.images and root.ending(".npy")):
+        return arrays.read(path, catalogs.memory_for_images(), None, rules.groups or "none")
+    splits = folders.listing(root)
+    found = folders.listed(root, splits, none="")
+    if not rules.group_of and rules.groups in ("subfolder", "subfolders"):
+        found.groups = {split: [*map(groups.subfolder, *both)] for split, both in splits.items()}
+    return found
 
 
 def _drawn(found: Catalog, flags: DataFlags, settings: Settings) -> Catalog:
@@ -107,7 +135,7 @@ def _drawn(found: Catalog, flags: DataFlags, settings: Settings) -> Catalog:
         images = _by_name(images) if stable and by_name else shuffled(images)
         first = first_of_each_class(images, portion, found.classes)
         held = ~first if rest else first
-        if whole and len(np.unique(unit := leaks.units(images))) < len(images):
+        if whole and len(np.unique(unit := _units(images))) < len(images):
             wanted = np.bincount(images.labels[held], minlength=len(found.classes))
             held = units if (units := leaks.hold_out(unit, images.labels, wanted)).any() else held
         return found.holding_out(split, images, held)
@@ -127,6 +155,11 @@ def _drawn(found: Catalog, flags: DataFlags, settings: Settings) -> Catalog:
     return found
 
 
+def _units(images: Source) -> np.ndarray:
+    groups = [group or n for n, group in enumerate(images.groups)]
+    return leaks.linked([leaks.contents(images).tolist(), groups])
+
+
 def _by_name(images: Source) -> Source:
     stems = [os.path.splitext(os.path.basename(path))[0] for path in image_files.paths(images)]
     names = leaks.numbers([leaks.digest(tree.text(stem).encode()) for stem in stems])
@@ -134,43 +167,88 @@ def _by_name(images: Source) -> Source:
 
 
 def _decoded(found: Catalog, flags: DataFlags, settings: Settings) -> tuple[Catalog, str]:
-    """With its images' shape and without the repeats that 0.3 left out; and its fingerprint."""
-    searches = settings["script"] == "train_search"
+    """With its images' spec and without the repeats that 0.3 left out; and its fingerprint."""
+    searches, train = settings["script"] == "train_search", found.splits["train"]
     skips_val = settings["legacy"] == "all" and not searches
     counted = [split for split in found.splits if split != "val" or not skips_val]
+    content: Any = (x.numpy() for x in reading.examples(train, flatten=True))
+    channels, side = settings.get("in_channels"), settings["image_size"]
     if settings["script"] == "train_imagenet":
-        content: Any = (x.numpy() for x in reading.examples(found.splits["train"]))
+        streamed = SimpleNamespace(
+            image_size=side, resize="crop", draft=settings.get("draft", False)
+        )
+        spec = image_stream.measured(found, streamed, channels, flatten=True)
     else:
         chooses_network = settings.get("final_network") == "any" and settings["finalists"] > 0
-        use = Use(channels=settings.get("in_channels"), full_size=chooses_network or not searches)
-        pixels = reading.decode(found, settings["image_size"], use, catalogs.memory_for_images())
+        shapes = [x.shape for x in content]
+        limit = 64 if chooses_network or not searches else 32
+        sides = reading.sides_for([shape[1:] for shape in shapes], side, limit, "crop")
+        spec = Spec(found.classes, (channels or max(shapes)[0], *sides), [], [], **_DECODING)
+        pixels = reading.decode(found, spec, not channels, catalogs.memory_for_images())
         if not flags.named_set and (settings["data_rules"], settings["legacy"]) == ("0.3", "none"):
-            found, pixels = leaks.without_repeats(found, pixels)
-        found = replace(found, shape=tuple(pixels["train"].shape[1:]))
+            _leave_out_repeats(found, pixels)
+        spec.shape = tuple(pixels["train"].shape[1:])
+        spec.mean, spec.std = datasets.measure(pixels["train"])
+        spec.scale = found.scale or scales.of_decoded(
+            pixels["train"], isinstance(train.origin, Path)
+        )
         content = [pixels[split].numpy() for split in counted if split != "test" or not searches]
     numbers = (found.splits[split].labels for split in counted)
-    return found, datasets.fingerprint(found, itertools.chain(numbers, content))
+    fingerprint = datasets.fingerprint(found, itertools.chain(numbers, content))
+    in_memory_by_name = flags.named_set and settings["script"] != "train_imagenet"
+    return replace(found, spec=None if in_memory_by_name else asdict(spec)), fingerprint
 
 
-class _ImagesOf02(labels.Images):
+def _leave_out_repeats(found: Catalog, pixels: dict[str, Tensor]) -> None:
+    """A drawn split lost the images whose pixels an earlier split had too, unless all were so."""
+    earlier: set[bytes] = set()
+    for split in filter(pixels.__contains__, ("train", "val", "test")):
+        digests = [hashlib.blake2b(x.data, digest_size=12).digest() for x in pixels[split].numpy()]
+        fresh = np.array([digest not in earlier for digest in digests])
+        earlier.update(digests)
+        if split in found.drawn and fresh.any():
+            found.splits[split], pixels[split] = (
+                found.splits[split].subset(fresh),
+                pixels[split][fresh],
+            )
+
+
+class _TablesOf03(labels.Tables):
+    knows_more = True  # than 0.2: one-hot columns, and columns of splits by their values
+
+    def files(self, folder: tree.Folder) -> list[Path]:
+        return [x for x in folder.ending(".csv", ".tsv") if "submission" not in x.name.lower()]
+
+    def roles(self, path: Path, columns: Any, rows: Any, asked: Any, known: Any, _: bool) -> Any:
+        group = {name: n for n, name in columns.items() if name}.get(tables.plain(asked or ""))
+        columns = {n: name for n, name in columns.items() if n != group}
+        by_name = [n for n, name in columns.items() if name in tables.SPLITS]
+        by_values = tables.column_of_splits(columns, rows) if self.knows_more else None
+        split = by_name[0] if by_name else by_values
+        columns = {n: name for n, name in columns.items() if n not in (split, *by_name)}
+        binary = all(row[n] in ("0", "1", "0.0", "1.0") for row in rows for n in columns)
+        if self.knows_more and len(columns) > 1 and "label" not in columns.values() and binary:
+            return tables.Roles(None, [*columns], split, group)
+        names = [name for name in tables.LABELS if name != "choice"]
+        return tables.Roles(tables.label_column(path, columns, known, names), [], split, group)
+
+    def check_row(self, *_: Any) -> None:
+        pass
+
+    def refuse_beside_class_folders(self, *_: Any) -> None:
+        pass
+
+
+class _ImagesOf02(tables.Images):
     def loosely_matching(self, name: str) -> list[str]:
         return []
 
 
-class _TablesOf02(labels.Tables):
-    images = _ImagesOf02
+class _TablesOf02(_TablesOf03):
+    images, knows_more = _ImagesOf02, False
 
     def read_inside(self, *_: Any) -> dict[str, Any]:
         return {}
-
-    def column_of_splits(self, *_: Any) -> None:
-        return None
-
-    def is_one_hot(self, *_: Any) -> bool:
-        return False
-
-    def refuse_beside_class_folders(self, *_: Any) -> None:
-        pass
 
 
 def _folder_of_0_1(path: Path) -> Found:
@@ -192,8 +270,8 @@ def _arrays_of_0_1(path: Path) -> Found:
             if {f"x_{word}", f"y_{word}"} <= named.keys():
                 name = named[f"x_{word}"]
                 x = load(name)
-                if split == "train" and arrays.scale_of(x) == "0 to 255":
+                if split == "train" and scales.scale_of(x) == "0 to 255":
                     found.scale = "0 to 255"
-                found.origin[name] = arrays.on_scale(x, found.scale)
+                found.origin[name] = scales.on_scale(x, found.scale)
                 found.splits[split] = datasets.rows(name, len(x)), load(named[f"y_{word}"])
     return found

@@ -41,11 +41,12 @@ def as_labelled(dataset: Any) -> Found:
     return found
 
 
-def from_dataset(dataset: Any) -> Found:
+def from_dataset(dataset: Any, verify: bool = True) -> Found:
+    """To `verify` is to keep the numbers where a target_transform has changed the labels."""
     found = as_labelled(dataset)
     parts = {split: (found.origin[split].dataset, y) for split, (_, y) in found.splits.items()}
     if all(y.dtype.kind in "iu" and y.ndim == 1 and len(y) for _, y in parts.values()):
-        numbers, found.classes = _by_name(parts)
+        numbers, found.classes = _by_name(parts, verify)
         found.splits = {
             split: (names, numbers[split]) for split, (names, _) in found.splits.items()
         }
@@ -53,13 +54,16 @@ def from_dataset(dataset: Any) -> Found:
     return found
 
 
-def _classes(dataset: Any, n: int, label: int) -> Sequence[Any] | None:
+def _classes(dataset: Any, n: int, label: int, verify: bool) -> Sequence[Any] | None:
     """The `classes` of the Dataset that image n comes from, if they fit its label."""
     if (classes := getattr(dataset, "classes", None)) is not None:
-        return classes if 0 <= label < len(classes) else None
+        own = getattr(dataset, "targets", None) if verify else None
+        changed = getattr(dataset, "target_transform", None) if own is None else own[n] != label
+        return classes if 0 <= label < len(classes) and not (verify and changed) else None
     if isinstance(dataset, ConcatDataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, n)
-        return _classes(dataset.datasets[part], n - [0, *dataset.cumulative_sizes][part], label)
+        n -= [0, *dataset.cumulative_sizes][part]
+        return _classes(dataset.datasets[part], n, label, verify)
     inner: list[Any] = [
         x for x in getattr(dataset, "__dict__", {}).values() if isinstance(x, Dataset)
     ]
@@ -67,15 +71,15 @@ def _classes(dataset: Any, n: int, label: int) -> Sequence[Any] | None:
         return None
     n = int(dataset.indices[n]) if hasattr(dataset, "indices") else n
     targets = getattr(inner[0], "targets", None)  # a wrapper may have numbered the classes anew
-    return _classes(inner[0], n, label) if targets is None or targets[n] == label else None
+    return _classes(inner[0], n, label, verify) if targets is None or targets[n] == label else None
 
 
-def _by_name(splits: dict[str, tuple[Any, np.ndarray]]) -> tuple[dict[str, np.ndarray], Any]:
+def _by_name(splits: dict[str, Any], verify: bool) -> tuple[dict[str, np.ndarray], Any]:
     """Each split's labels as places in one list of names; and that list, if there are names."""
     names: dict[Any, int] = {}
     numbers = {}
     for split, (dataset, labels) in sorted(splits.items(), key=lambda item: item[0] != "train"):
-        lists = [_classes(dataset, n, label) for n, label in enumerate(labels.tolist())]
+        lists = [_classes(dataset, n, label, verify) for n, label in enumerate(labels.tolist())]
         if any(classes is None for classes in lists):  # it goes by the training images' numbers
             if not names or not 0 <= labels.min() <= labels.max() < len(names):
                 return {split: labels for split, (_, labels) in splits.items()}, None

@@ -37,7 +37,7 @@ class Folder:
         self.tables: list[Path] = []  # those of its files that have given labels
         above = (*above, path.resolve())
         for entry in sorted(os.scandir(path), key=lambda entry: text(entry.name)):
-            if entry.name.startswith(_HIDDEN):
+            if entry.name.startswith(_HIDDEN) or entry.path in self.reading.set_aside:
                 continue
             if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
                 self.entries.append(entry.path.removeprefix(f".{os.sep}"))

@@ -1,6 +1,6 @@
 """Images as batches: kept on the device, normalised and augmented."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 ZOOM = 256 / 224  # of ImageNet's test images
+MIRRORS: dict[str, Callable[[Tensor], Tensor]] = {"left-right": lambda x: x.flip(-1)}
+MIRRORS |= {"up-down": lambda x: x.flip(-2), "diagonal": lambda x: x.mT}
 _Batches = Iterator[tuple[Tensor, Tensor]]
 
 
@@ -22,7 +24,13 @@ class Spec:
     std: list[float]
     zoom: float = 1.0  # test images are resized to this multiple of the shape, then cropped
     draft: bool = False  # whether JPEGs are decoded no larger than that needs
-    scale: str | None = None  # how arrays are read: see loading/arrays.py
+    scale: str | None = None  # how arrays are read: see loading/scales.py
+    resize: str = "stretch"  # as the flag, or "never" for a file of another aspect ratio
+    flatten: bool = False  # as the flag
+    mirrors: list[str] | None = None  # that were chosen for these images; None is the papers' way
+
+    def __post_init__(self) -> None:
+        self.shape = tuple(self.shape)
 
     def moments(self, device: torch.device) -> Tensor:
         """The mean and the deviation: (2, channels, 1, 1)."""
@@ -31,7 +39,7 @@ class Spec:
 
 @dataclass
 class Augmentation:
-    flip: bool
+    mirrors: Sequence[str]
     cutout: int  # the blanked square's side
     crop: bool = True
     padding: str = "black"  # or "edge"
@@ -60,10 +68,6 @@ def crop(x: Tensor, padding: int, black: Tensor, edge: bool = False) -> Tensor:
     image, row, column = (torch.arange(size, device=x.device) for size in (n, h, w))
     windows = padded[image.view(-1, 1, 1), top + row.view(-1, 1), left + column]  # (n, h, w, C)
     return windows.permute(0, 3, 1, 2) + black
-
-
-def flip(x: Tensor) -> Tensor:
-    return torch.where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, x.flip(3), x)
 
 
 def cutout(x: Tensor, length: int) -> Tensor:
@@ -106,6 +110,8 @@ class Split:
             if augmentation:
                 edge = augmentation.padding == "edge"
                 x = crop(x, min(x.shape[2:]) // 8, self.black, edge) if augmentation.crop else x
-                x = flip(x) if augmentation.flip else x
+                for name in augmentation.mirrors:
+                    half = torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5
+                    x = torch.where(half, MIRRORS[name](x), x)
                 x = cutout(x, augmentation.cutout) if augmentation.cutout else x
             yield x.contiguous(memory_format=torch.channels_last), self.labels[batch]

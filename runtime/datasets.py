@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -43,6 +43,9 @@ class Source:
     groups: np.ndarray  # names, or "" for an image in none
     origin: Any = None  # the data set's folder, or its arrays by name
     digests: dict[str, str] = field(default_factory=dict)  # by name, for those that have been read
+    sketches: dict[str, np.ndarray] = field(
+        default_factory=dict
+    )  # likewise: see loading/pictures.py
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -67,10 +70,8 @@ class Catalog:
     splits: dict[str, Source]  # train, and perhaps val and test
     listing: str = ""  # tells whether a data set still has the same images and labels
     drawn: list[str] = field(default_factory=list)  # the splits that were taken out of train
-    scale: str | None = None  # of its arrays, if it has any: see loading/arrays.py
-    shape: tuple[int, ...] | None = None  # that the run gives its images
-    repeats: list[int] = field(default_factory=list)  # copies that have left its test split
-    stored: bool = False  # whether it comes from a run, and so stays as it is
+    scale: str | None = None  # of its arrays, if it has any: see loading/scales.py
+    spec: dict[str, Any] | None = None  # the Spec that the run gives its images
     notes: list[str] = field(default_factory=list)  # for the opening lines
     left_out: list[str] = field(default_factory=list)  # likewise
 
@@ -93,7 +94,7 @@ class Use:
     needs_val: bool = False
     channels: int | None = None
     full_size: bool = True  # or else large images are shrunk further than in a training
-    seen: Tensor | None = None  # `Data.seen` of the weights that it starts from
+    weights: Any = None  # the checkpoints.Classifier that it starts from
 
 
 @dataclass
@@ -103,13 +104,13 @@ class Data:
     catalog: Catalog
     fingerprint: str  # changes when the data does
     final_shape: tuple[int, ...]  # the images' shape in train_final.py, at its defaults
-    # The contents of the images that are trained on, so that none is ever tested on.
-    seen: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
+    # By which its training images are known again: see loading/leaks.py.
+    seen: dict[str, Tensor] = field(default_factory=lambda: {"seen": torch.empty(0).long()})
 
 
 def load(flags: DataFlags, device: torch.device, use: Use) -> Data:
     """Read a data set onto the device."""
-    converts = flags.image_size or flags.groups or use.channels or use.seen is not None
+    converts = flags.image_size or flags.groups or use.channels or use.weights
     if converts or not flags.named_set:
         utils.need("loading/", "using images of your own, resizing, grouping or fine-tuning")
         from loading import reading
@@ -125,16 +126,22 @@ def on_device(
     flags: DataFlags, device: torch.device, use: Use, found: Catalog, pixels: dict[str, Tensor]
 ) -> Data:
     shape = tuple(pixels["train"].shape[1:])
-    known = NORMALISATION.get((use.space, str(flags.dataset))) if shape[0] == 3 else None
-    mean, std = measure(pixels["train"]) if known is None else np.array(known).tolist()
-    spec = Spec(found.classes, shape, mean, std, scale=found.scale or "bytes")
+    if not found.spec:
+        mean, std = normalisation(flags, use, pixels["train"])
+        found = replace(found, spec=asdict(Spec(found.classes, shape, mean, std, scale="bytes")))
+    spec = Spec(**found.spec or {})
     describe(flags, found, shape)
     if use.train_portion:
         pixels = {split: x for split, x in pixels.items() if split != "test"}
     labels = {split: torch.from_numpy(found.splits[split].labels).long() for split in pixels}
     splits = {k: Split(x, labels[k], spec, device) for k, x in pixels.items()}
     content = (part[split].numpy() for part in (labels, pixels) for split in sorted(pixels))
-    return Data(spec, splits, replace(found, shape=shape), fingerprint(found, content), shape)
+    return Data(spec, splits, found, fingerprint(found, content), shape)
+
+
+def normalisation(flags: DataFlags, use: Use, pixels: Tensor) -> list[list[float]]:
+    known = NORMALISATION.get((use.space, str(flags.dataset))) if pixels.shape[1] == 3 else None
+    return measure(pixels) if known is None else np.array(known).tolist()
 
 
 def measure(pixels: Tensor) -> list[list[float]]:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
+from runtime.batches import MIRRORS
 from utils import UserError
 
 _OWN_FOLDER_FIRST = ("mnist", "fashionmnist", "svhn")  # a folder of such a name is the user's
@@ -31,8 +32,8 @@ _GROUPS = {
     "the search": """generations pop_size fitness objectives race table primitives nodes start_from
         max_params max_madds final_channels final_layers final_num_cells final_network""",
     "the network": "init_channels layers num_cells skeleton head in_channels auxiliary",
-    "the images": """data groups splits_of max_images image_size train_portion no_flip no_crop
-        cutout cutout_length crop_padding balance_classes""",
+    "the images": """data groups splits_of max_images image_size resize flatten train_portion
+        mirror no_flip no_crop cutout cutout_length crop_padding balance_classes""",
     "training": """epochs batch_size learning_rate learning_rate_min lr_scheduler warmup_epochs keep
         momentum nesterov weight_decay grad_clip label_smooth auxiliary_weight drop_path_prob
         orthogonal""",
@@ -183,9 +184,9 @@ class DataFlags(Flags):
     eval_batch_size: int | None = flag(None, "in tests (default: by the device)", low=1, free=True)
     gpu: int | None = flag(None, "the GPU to use", low=0, free=True)
     device: str | None = flag(None, "cpu, cuda, cuda:N or mps (default: the best here)", free=True)
-    groups: str | None = flag(
-        None, "keep each patient, say, on one side of the splits: subfolder, a column or an array"
-    )
+    groups: str | None = flag(None, "patients, say: subfolder, a column, an array, a regex or none")
+    resize: str | None = flag(None, "images of another aspect ratio", choices=("stretch", "crop"))
+    flatten: bool = flag(False, "read a file's first page, in 8 bits of colour and laid on white")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -208,7 +209,8 @@ class RunFlags(DataFlags):
     """What all scripts that train have in common. Each gives its own recipe as the defaults."""
 
     splits_of: str | None = flag(None, "keep the splits of this run", free=True, path=True)
-    no_flip: bool = flag(False, "never mirror images, as digits and text require")
+    mirror: Any = flag(None, f"any of {', '.join(MIRRORS)} (default: what is safe)", many=True)
+    no_flip: bool = flag(False, "never mirror images")
     cutout: bool = flag(False, "blank a random square of each training image")
     cutout_length: int | None = flag(None, "its side (default: half the image's)", low=0)
     batch_size: int = flag(64, "images a training step, over all processes", low=2)
@@ -238,7 +240,16 @@ class RunFlags(DataFlags):
         if self.no_amp:
             self.precision = "float32"
         if isinstance(self.dataset, str) and self.dataset in ("mnist", "svhn"):
-            self.no_flip = True
+            self.no_flip = not self.mirror
+        self.mirror = self.mirror and words(self.mirror)
+        if self.mirror and (self.no_flip or not MIRRORS.keys() >= {*self.mirror}):
+            raise UserError(f"--mirror takes {', '.join(MIRRORS)}, and cannot go with --no_flip")
+
+    def mirrors(self, shape: tuple[int, ...], chosen: list[str] | None = None) -> list[str]:
+        """Those that were asked for, or else the chosen, or else the papers'."""
+        if "diagonal" in (self.mirror or []) and shape[1] != shape[2]:
+            raise UserError("--mirror diagonal needs square images")
+        return [] if self.no_flip else self.mirror or (["left-right"] if chosen is None else chosen)
 
     def stored(self) -> dict[str, Any]:
         """The settings as plain data. A user's function is its name, and ()."""

@@ -28,7 +28,7 @@ _Flags = TypeVar("_Flags", bound=RunFlags)
 # The settings that a resumed run may amend. Its config.json then has the new values.
 _AMENDABLE = {"dataset", "epochs", "generations", "finalists", "finalist_steps", "finalist_madds"}
 _FILES = ("config.json", "splits.csv", "history.jsonl", "checkpoint.pt", "result.json")
-_OF_SPLITS = ("listing", "drawn", "scale", "shape", "repeats")  # what config.json has of a Catalog
+_OF_SPLITS = ("listing", "drawn", "scale", "spec")  # what config.json has of a Catalog
 
 
 def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
@@ -59,14 +59,13 @@ def _read_splits(path: Path, facts: dict[str, Any]) -> Catalog:
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         rows = [[x.removeprefix("'") for x in row] for row in csv.reader(file)][1:]
     try:
-        sides, names, numbers, classes, groups, digests = np.array(rows, object).T
+        sides, names, numbers, _, groups, digests = np.array(rows, object).T
         labels, known = numbers.astype(int), dict(zip(names, digests, strict=True))
     except ValueError:
         raise UserError(f"{path} is damaged: each row needs six fields and a label") from None
     images = Source(names, labels, groups, digests={k: x for k, x in known.items() if x})
     splits = {split: images.subset(sides == split) for split in dict.fromkeys(sides)}
-    classes = classes[np.unique(labels, return_index=True)[1]].tolist()
-    return Catalog(classes, splits, stored=True, **facts)
+    return Catalog(facts["spec"]["classes"], splits, **facts)
 
 
 class Run:

@@ -115,7 +115,7 @@ class Arch(NamedTuple):
 
 
 def read_arch(arch: Any) -> Arch:
-    """A published name, a cell's text, a finished run's folder, or what cell_files.py reads."""
+    """A published name, a cell's text, a finished search's folder, or what cell_files.py reads."""
     text = str(arch).strip()
     if text in genotypes.PUBLISHED:
         return Arch(genotypes.PUBLISHED[text], {})
@@ -124,8 +124,10 @@ def read_arch(arch: Any) -> Arch:
     with suppress(OSError, ValueError, KeyError, TypeError):
         folder = Path(os.path.expanduser(text))
         result = utils.read_json(folder / "result.json")
-        return Arch(genotypes.parse(str(result["genotype"])), result.get("training", {}), folder)
-    utils.need("loading/", f"--arch {text}, which is no published name, cell or finished run,")
+        if "top1" not in result:  # or else it is a training's
+            cell = genotypes.parse(str(result["genotype"]))
+            return Arch(cell, result.get("training", {}), folder)
+    utils.need("loading/", f"--arch {text}, which is no published name, cell or finished search,")
     from loading import cell_files
 
     return cell_files.read(text)

@@ -52,6 +52,19 @@ def judge(
     return rows
 
 
+def interval(hits: np.ndarray, groups: np.ndarray, weights: np.ndarray) -> list[float]:
+    """Wilson's 95 % interval of a weighted accuracy."""
+    weights = weights / weights.sum()
+    share, images = weights @ hits, 1 / np.square(weights).sum()
+    if any(groups):
+        from loading.groups import worth
+
+        images = worth(hits, groups, weights)
+    z2 = 1.96**2 / images
+    half = math.sqrt(max(0, z2 * share * (1 - share)) + z2**2 / 4)
+    return np.clip(100 * (share + z2 / 2 + np.array([-half, half])) / (1 + z2), 0, 100).tolist()
+
+
 class Outcomes(NamedTuple):
     """What a network made of each image of a split."""
 
@@ -60,10 +73,15 @@ class Outcomes(NamedTuple):
     among_five: np.ndarray
     loss: np.ndarray
 
-    def top(self, classes: int) -> dict[str, float]:
+    def top(self, classes: int, groups: np.ndarray | None = None) -> dict[str, Any]:
+        """Given each image's group, also the accuracies' intervals."""
+        figures: dict[str, Any] = {}
         hits = {"top1": self.labels == self.predicted, "top5": self.among_five}
-        names = ["top1", "top5"] if classes > 5 else ["top1"]
-        return {name: 100 * int(hits[name].sum()) / len(self.labels) for name in names}
+        for name in ["top1", "top5"] if classes > 5 else ["top1"]:
+            figures[name] = 100 * int(hits[name].sum()) / len(self.labels)
+            if groups is not None:
+                figures[f"{name}_interval"] = interval(hits[name], groups, np.ones(len(groups)))
+        return figures
 
     def per_class(self) -> dict[int, float]:
         """The accuracy of each class that has images. Their mean is the balanced accuracy."""

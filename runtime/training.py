@@ -110,7 +110,8 @@ class Learner:
         length = flags.cutout_length
         side = min(images.spec.shape[1:]) // 2 if length is None else length
         cutout = side if flags.cutout else 0
-        changes = Augmentation(not flags.no_flip, cutout, not flags.no_crop, flags.crop_padding)
+        mirrors = flags.mirrors(images.spec.shape, images.spec.mirrors)
+        changes = Augmentation(mirrors, cutout, not flags.no_crop, flags.crop_padding)
         parts = zip(*[images.batches(indices, changes)] * flags.accumulate, strict=True)
         self._scale_before, self._steps = self.scaler.get_scale(), len(steps)
         self.net.train()

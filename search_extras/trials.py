@@ -151,7 +151,7 @@ class Trials:
     def _trainer(self, member: Member, seed: int, steps: int) -> Trainer:
         """By its own recipe or else train_final.py's, on a schedule of this many steps."""
         flags, stages = self.flags, min(_STAGES, steps)
-        shared = "batch_size", "accumulate", "precision", "no_flip", "no_crop", "backend"
+        shared = "batch_size", "accumulate", "precision", "mirror", "no_flip", "no_crop", "backend"
         settings = {name: getattr(flags, name) for name in shared}
         settings |= member.training or {
             "init_channels": self.width,

@@ -17,7 +17,7 @@ from PIL import Image
 import evaluate
 from backends import Cpu
 from runtime import datasets
-from runtime.flags import DataFlags
+from runtime.flags import RunFlags
 from runtime.run_folder import read_history
 from runtime.spaces import DARTS, read_arch
 from runtime.training import Backend, Work
@@ -120,9 +120,9 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def image_folder(root, classes=("a", "b"), count=6, shape=(8, 8, 3), extension="png"):
+def image_folder(root, classes=("a", "b"), count=6, shape=(8, 8, 3), extension="png", seed=0):
     """Noise, brighter from class to class."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     for number, name in enumerate(classes):
         Path(root, name).mkdir(parents=True)
         for n in range(count):
@@ -165,7 +165,7 @@ def assert_like_plain(net, x, *alpha):
 
 
 def loaded(dataset, train_portion=None, **settings):
-    return load_data(DataFlags(dataset=dataset, **settings), CPU, "darts", train_portion)
+    return load_data(RunFlags(dataset=dataset, **settings), CPU, "darts", train_portion)
 
 
 def npz(x, y, **more):
@@ -198,7 +198,7 @@ def write_table(header, rows, name="labels.csv"):
 
 
 def loaded_set(portion=None, **settings):
-    return load_data(DataFlags(**{"dataset": "set"} | settings), CPU, "darts", portion)
+    return load_data(RunFlags(**{"dataset": "set"} | settings), CPU, "darts", portion)
 
 
 def split_sizes(data):

@@ -1,6 +1,7 @@
 """Tests of checkpoints.py."""
 
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -134,3 +135,14 @@ def test_onnx_runtime_gives_the_same_logits():
         x = torch.randn(batch, 3, 9, 9)
         (logits,) = session.run(None, {"images": x.numpy()})
         np.testing.assert_allclose(logits, net(x)[0].detach(), atol=1e-4)
+
+
+def test_others_weights_must_have_the_cell_of_the_pickle_beside_them():
+    entries, nodes = [("sep_conv_3x3", 0), ("max_pool_3x3", 1)] * 4, [2, 3, 4, 5]
+    cell = genotypes.Genotype(entries, nodes, entries, nodes)
+    torch.save(model.NetworkCIFAR(2, 10, 3, False, cell).state_dict(), "weights.pt")
+    Path("genotype.pickle").write_bytes(pickle.dumps(cell))
+    for arch in None, cell:
+        assert checkpoints.load("weights.pt", arch).blueprint.genotype == str(cell)
+    with pytest.raises(ValueError, match=r"genotype.pickle has another cell"):
+        checkpoints.load("weights.pt", str(cell).replace("max_pool", "avg_pool"))

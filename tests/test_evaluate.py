@@ -14,7 +14,7 @@ import checkpoints
 import evaluate
 from loading import image_files, splitting
 from runtime.datasets import Use
-from runtime.flags import DataFlags
+from runtime.flags import DataFlags, RunFlags
 from support import (
     CELL_201,
     CPU,
@@ -36,7 +36,7 @@ def count_tested(**settings):
 @pytest.mark.pictures
 def test_class_figures_are_those_counted_from_predictions(capsys):
     image_folder("set/train", "abc", 8)
-    image_folder("set/test", "abc", 5)
+    image_folder("set/test", "abc", 5, seed=1)
     Path("set/test/b/0.png").unlink()
     train(**SMALL | {"dataset": "set", "epochs": 2}, save="run")
     capsys.readouterr()
@@ -78,9 +78,9 @@ def test_trained_images_are_never_tested_on_and_new_ones_all_are():
 @pytest.mark.parametrize("kind", [np.uint8, np.float32, np.int64])
 def test_one_scale_for_training_testing_and_predicting(kind):
     x, y = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3)), np.arange(12) % 2
-    np.savez("set.npz", x_train=x.astype(kind), y_train=y, x_test=x.astype(float), y_test=y)
-    splits = load_data(DataFlags(dataset="set.npz"), CPU, "darts").splits
-    assert torch.equal(splits["test"].pixels, splits["train"].pixels)
+    np.savez("set.npz", x_train=x.astype(kind), y_train=y, x_test=x[:, ::-1] * 1.0, y_test=y)
+    splits = load_data(RunFlags(dataset="set.npz"), CPU, "darts").splits
+    assert torch.equal(splits["test"].pixels.flip(2), splits["train"].pixels)
     train(**SMALL | {"dataset": "set.npz"}, save="run")
     wanted = (net := checkpoints.load("run")).probabilities(x.astype(np.uint8))
     for same in x, x.astype(float), torch.tensor(x) + 1e-4, *[x / 255] * (kind == np.uint8):

@@ -1,18 +1,16 @@
 """Tests of loading/folders.py, arrays.py and image_files.py: data sets as they are distributed."""
 
-import io
+import re
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 from torchvision import datasets
 
 import train_final
-from loading import image_files
-from runtime.flags import DataFlags
+from runtime.flags import RunFlags
 from support import CPU, image_folder, load_data, refusal
 
 SPELLINGS = [
@@ -24,13 +22,13 @@ SPELLINGS = [
 
 
 def load(dataset="set", **settings):
-    return load_data(DataFlags(dataset=dataset, **settings), CPU, "darts")
+    return load_data(RunFlags(dataset=dataset, **settings), CPU, "darts")
 
 
 def save(path, pixels=None):
     Path("set", path).parent.mkdir(parents=True, exist_ok=True)
     pixels = (
-        np.random.default_rng(0).integers(256, size=(8, 8), dtype="u1")
+        np.random.default_rng(list(path.encode())).integers(256, size=(8, 8), dtype="u1")
         if pixels is None
         else pixels
     )
@@ -163,45 +161,22 @@ def test_a_bare_x_and_y_and_what_is_left_out_of_arrays(capsys):
     assert "left out: the array x_test; the array names" in capsys.readouterr().out
 
 
-def png_of_16_bits(pixels):
-    def chunk(kind, content):
-        body = kind + content
-        return struct.pack(">I", len(content)) + body + struct.pack(">I", zlib.crc32(body))
-
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-
-
-def test_all_that_is_left_out_or_lost_is_counted(capsys):
+def test_all_that_is_left_out_is_counted(capsys):
     image_folder("set/train")
     for name in "test/1.png", "test/2.png", "extra/a/1.png", "train/a/1.HEIC", "train/b/2.HEIC":
         save(name)
-    page = Image.open("set/train/a/0.png")
-    page.save("set/train/a/pages.tif", save_all=True, append_images=[page] * 2)
-    Path("set/train/b/deep.png").write_bytes(png_of_16_bits(np.arange(192).reshape(8, 8, 3) * 21))
-    for n in range(3):
-        strokes = np.full((8, 8, 4), 255, np.uint8)
-        strokes[n:, :, 3] = 0
-        save(f"train/b/strokes{n}.png", strokes)
     load()
     output = capsys.readouterr().out
-    for words in (
-        "2 images in test/",
-        "1 image in extra/",
-        "2 .HEIC files",
-        "2 further pages",
-        "8 of 16 bits in 1 colour",
-        "nearly of one colour",
-    ):
+    for words in "2 images in test/", "1 image in extra/", "2 .HEIC files":
         assert words in output
 
 
-def test_splits_on_two_scales_are_warned_of(capsys):
+def test_splits_on_two_scales_are_refused():
     x, y = np.random.default_rng(0).normal(size=(10, 8, 8)), np.arange(10) % 2
     np.savez("set.npz", x_train=x, y_train=y, x_test=x * 100, y_test=y)
-    load("set.npz")
-    assert "the test images' values are on another scale" in capsys.readouterr().out
+    assert re.search(
+        "test images.* another scale", refusal(train_final.main, "--dataset", "set.npz")
+    )
 
 
 @pytest.mark.parametrize("link", ["set/a/again", "set/again"])
@@ -235,26 +210,6 @@ def test_an_ambiguous_layout_is_explained(names, table, cause):
     if table:
         Path("set/labels.csv").write_text(table, errors="surrogateescape")
     assert cause in refusal(train_final.main, "--dataset", "set")
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_every_orientation_and_malformed_exif():
-    rng = np.random.default_rng(0)
-    photograph, exif = Image.fromarray(rng.integers(256, size=(8, 12, 3), dtype="u1")), Image.Exif()
-    exif.update({0x010F: "maker", 0x011A: 72.0, 0x0128: 2, 0x8769: {0x9003: "today"}})
-    for exif[0x0112] in range(1, 9):
-        photograph.save("a.jpg", exif=exif)
-        photograph.save("a.tif", tiffinfo={0x0112: exif[0x0112]})
-        for name in "a.jpg", "a.tif":
-            wanted = np.array(ImageOps.exif_transpose(Image.open(name)))
-            assert np.array_equal(image_files.read_image(name).permute(1, 2, 0), wanted)
-    for _ in range(300):
-        damaged, file = bytearray(exif.tobytes()), io.BytesIO()
-        for n in rng.integers(6, len(damaged), size=3):
-            damaged[n] = rng.integers(13)
-        photograph.save(file, "JPEG", exif=bytes(damaged))
-        Path("b.jpg").write_bytes(file.getvalue())
-        assert image_files.read_image("b.jpg", share=lambda *_: 1).numel() == 3 * 8 * 12
 
 
 @pytest.mark.parametrize("name", ["mnist", "fashionmnist", "svhn"])

@@ -45,16 +45,16 @@ def one_pass(split, augmentation):
 
 def test_without_draft_the_pixels_are_torchvisions():
     photographs()
-    data = load(draft=False)
+    data = load(draft=False, resize="crop")
     split, steps = data.splits["train"], [v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()]
     recipe, wanted = v2.Compose([*steps, v2.ColorJitter(0.4, 0.4, 0.4, 0.2)]), []
     seed = int(torch.randint(2**31, (), generator=torch.Generator().manual_seed(0)))
     for n in range(len(split)):
         torch.manual_seed(utils.mix_seed(n, seed))
-        wanted.append(recipe(image_files.read(split.source, n)))
+        wanted.append(recipe(image_files.read(split.source, n, False)))
     mean, deviation = data.spec.moments(CPU)
     wanted = (torch.stack(wanted) / 255 - mean) / deviation
-    assert torch.equal(one_pass(split, Augmentation(True, 0)), wanted)
+    assert torch.equal(one_pass(split, Augmentation(["left-right"], 0)), wanted)
 
 
 def test_the_quick_jitter_is_torchvisions_to_within_rounding():
@@ -85,7 +85,7 @@ def test_draft_decodes_less_but_enough(orientation, monkeypatch):
     tested = [one_pass(data.splits["test"], None) for data in (full, drafted)]
     assert 0 < (tested[0] - tested[1]).abs().mean() < 0.05
     monkeypatch.setattr(v2.functional, "resized_crop", resized_crop)
-    one_pass(drafted.splits["train"], Augmentation(True, 0))
+    one_pass(drafted.splits["train"], Augmentation(["left-right"], 0))
     for height, width, *crop in crops:
         assert (height > width) == (orientation == 6)
         assert 15 <= min(crop) < 33 or min(height, width) == 15  # an eighth is the least
@@ -94,7 +94,7 @@ def test_draft_decodes_less_but_enough(orientation, monkeypatch):
 def test_workers_last_send_bytes_and_change_nothing():
     photographs()
     Image.fromarray(np.full((20, 20), 999, np.uint16)).save("set/a/deep.png")
-    split, augmentation = load(workers=2).splits["train"], Augmentation(True, 4)
+    split, augmentation = load(workers=2).splits["train"], Augmentation(["left-right"], 4)
     others = set(multiprocessing.active_children())
     first = one_pass(split, augmentation)
     workers = set(multiprocessing.active_children()) - others

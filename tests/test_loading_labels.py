@@ -1,5 +1,6 @@
 """Tests of loading/labels.py."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ def test_a_split_column_is_known_by_its_values_and_any_other_is_named(capsys):
     rows = (f"{n}.png,{n % 2},{'Test' if n < 4 else 'train'},{n < 2}" for n in range(10))
     write_table("file,label,phase,is_valid", rows)
     assert split_sizes(loaded_set()) == {"train": 6, "test": 4}
-    assert "its column phase; columns not used: is_valid" in capsys.readouterr().out
+    assert re.search("splits: the column phase .* not used: is_valid", capsys.readouterr().out)
 
 
 def test_a_roboflow_export():
@@ -95,9 +96,109 @@ def test_an_unrelated_table_beside_class_folders(capsys):
     assert "labels: the names of the folders" in capsys.readouterr().out
 
 
-def test_doubtful_labels_are_warned_of(capsys):
+def classes_by_file(**settings):
+    data = loaded_set(**settings)
+    return {
+        Path(name).stem: data.spec.classes[label]
+        for images in data.catalog.splits.values()
+        for name, label in zip(images.names, images.labels, strict=True)
+    }
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("cat|cat|Cat|dog|NA", "cat|cat|cat|dog|"),
+        ("0|1|1.0|nan|?", "0|1|1||"),
+        ("sea lion|sea lion|Sea_Lion|none|Unlabeled", "sea lion|sea lion|sea lion|none|"),
+        ("a|A|na|+|-", "a|A|na|+|-"),
+    ],
+)
+def test_spellings_of_one_class_and_of_none(written, meant):
+    save_noise(*(f"images/{n}.png" for n in range(15)))
+    write_table("file,label", (f"{n}.png,{written.split('|')[n % 5]}" for n in range(15)))
+    assert classes_by_file() == {str(n): x for n in range(15) if (x := meant.split("|")[n % 5])}
+
+
+def test_folders_are_spelt_likewise(capsys):
+    folders = "train/cat", "train/dog", "train/no_label", "test/Cat", "test/DOG"
+    save_noise(*(f"{x}/{k}{n}.png" for k, x in enumerate(folders) for n in range(3 - k // 3)))
+    assert {name[0]: x for name, x in classes_by_file().items()} == dict(
+        zip("0134", ["cat", "dog"] * 2, strict=True)
+    )
+    assert "3 images labelled 'no_label'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("labels.csv", "image,target,is_control", lambda n: f"{n}.png,{n % 2},{int(n % 4 == 0)}"),
+        ("labels.csv", "image,0,1", lambda n: f"{n}.png,{'1,' if n % 2 == 0 else ',1'}"),
+        ("labels.csv", "image,0,1,notes", lambda n: f"{n}.png,{1 - n % 2},{n % 2},seen {n}"),
+        ("export.csv", "annotator,choice,id,image", lambda n: f"1,{n % 2},{n + 50},/data/{n}.png"),
+        ("labels.txt", "image\tlabel", lambda n: f"{n}.png\t{n % 2}"),
+        ("train.txt", "", lambda n: f"images/{n}.png {n % 2}"),
+        ("labels.csv", "file,speaker", lambda n: f"{n}.png,{n % 2}"),
+    ],
+)
+def test_the_column_of_the_classes(name, header, row):
     save_noise(*(f"images/{n}.png" for n in range(12)))
-    write_table("file,label", (f"{n}.png,{['cat', 'Cat', 'dog', 'NA'][n % 4]}" for n in range(12)))
-    loaded_set()
-    output = capsys.readouterr().out
-    assert "'Cat' and 'cat' count as different" in output and "'NA' counts as a class" in output
+    write_table(header, map(row, range(12)), name)
+    assert classes_by_file() == {str(n): str(n % 2) for n in range(12)}
+
+
+@pytest.mark.parametrize(("column", "tested"), [("is_valid", 4), ("isTest", 4), ("is_train", 8)])
+def test_a_true_or_false_split(column, tested):
+    save_noise(*(f"images/{n}.png" for n in range(12)))
+    write_table(f"name,label,{column}", (f"{n}.png,{n % 2},{n < 4}" for n in range(12)))
+    assert split_sizes(loaded_set()) == {"train": 12 - tested, "test": tested}
+
+
+@pytest.mark.parametrize(
+    ("header", "broken", "cause"),
+    [
+        ("file,age,label", "2.png,1", "line 4 has 2 fields"),
+        ("file,label,notes", '2.png,0,"torn', "line 4 leaves a quote open"),
+        ("file,male,female,finding", "2.png,1,0,flu", "in finding or in its columns of 0s and 1s"),
+    ],
+)
+def test_a_broken_or_unclear_table(header, broken, cause):
+    save_noise(*(f"images/{n}.png" for n in range(8)))
+    rows = [f"{n}.png,{n % 2},{1 - n % 2}" + ",cold" * header.count("finding") for n in range(8)]
+    write_table(header, [*rows[:2], broken, *rows[3:]])
+    with pytest.raises(UserError, match=cause):
+        loaded_set()
+
+
+@pytest.mark.parametrize("folder", ["images", "batch{}"])
+def test_a_workbook_is_refused_with_the_step_that_mends_it(folder):
+    save_noise(*(f"{folder.format(n % 3)}/{n}.png" for n in range(12)))
+    Path("set/labels.xlsx").write_bytes(b"PK")
+    with pytest.raises(UserError, match=r"labels.xlsx is a workbook: save it .* CSV UTF-8"):
+        loaded_set()
+    write_table("file,label", (f"{n}.png,{n % 2}" for n in range(12)))
+    assert classes_by_file() == {str(n): str(n % 2) for n in range(12)}
+
+
+def test_a_table_beats_the_folders_and_what_it_lacks_is_left_out(capsys):
+    save_noise(*(f"batch{n % 3}/{n}.png" for n in range(14)))
+    write_table("file,label", (f"batch{n % 3}/{n}.png,{n % 2}" for n in range(12)))
+    assert classes_by_file() == {str(n): str(n % 2) for n in range(12)}
+    assert "1 image in batch0/" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flat", ["test", "val"])
+def test_a_table_labels_a_flat_folder_beside_class_folders(flat):
+    save_noise(*(f"train/{n % 2}/{n}.png" if n < 8 else f"{flat}/{n}.png" for n in range(12)))
+    write_table("file,label", (f"{n}.png,{n % 2}" for n in range(8, 12)), f"{flat}.csv")
+    assert classes_by_file() == {str(n): str(n % 2) for n in range(12)}
+    assert split_sizes(loaded_set()) == {"train": 8, "test": 4}
+
+
+def test_a_table_corrects_a_few_folders_and_remarks_correct_none():
+    save_noise(*(f"{'ab'[n % 2]}/{n}.png" for n in range(12)))
+    wanted = {str(n): "ab"[n % 2] for n in range(12)}
+    write_table("file,camera,lens", (f"{n}.png,{n % 3},x{n}" for n in range(12)), "meta.csv")
+    assert classes_by_file() == wanted
+    write_table("file,label", ["0.png,b", "1.png,b", "2.png,a", "gone.png,a"])
+    assert classes_by_file() == wanted | {"0": "b"}

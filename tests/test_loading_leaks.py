@@ -5,28 +5,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import evaluate
 import train_final
+import train_imagenet
 from loading import image_files, leaks
-from runtime import datasets
-from runtime.datasets import Source, Use
+from runtime.datasets import Use
 from support import (
     CPU,
-    SEARCH,
     TRAIN,
     count_tested,
     image_folder,
-    load_data,
     loaded_set,
     save_noise,
     split_sizes,
     stored_splits,
-    write_table,
 )
 from train_final import train
 from train_imagenet import ImageNetFlags
-from train_search import search
 from utils import UserError
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -49,9 +46,7 @@ def test_units_stay_whole_and_every_class_keeps_training_images(seed):
     labels = np.arange(300) % rng.integers(2, 6)
     copies, groups = rng.integers(3000, size=300), rng.integers(rng.integers(40, 200), size=300)
     wanted = np.bincount(labels) // 5
-    names = datasets.rows("x", 300)
-    digests = {name: f"{n:016x}" for name, n in zip(names, copies, strict=True)}
-    unit = leaks.units(Source(names, labels, groups.astype(str), digests=digests))
+    unit = leaks.linked([copies.tolist(), groups.tolist()])
     held = leaks.hold_out(unit, labels, wanted)
     for key in copies, groups:
         assert not set(key[held]) & set(key[~held])
@@ -68,61 +63,52 @@ def test_copies_stay_on_one_side_of_every_drawn_split():
     assert split_sizes(loaded_set(0.5)) == {"train": 48, "val": 48}
 
 
-def test_a_copy_in_another_format_is_not_tested_on_by_either_script(capsys):
-    for n in range(40):
-        save_noise(f"{n % 2}/{n}.png", f"{n % 2}/copy{n}.bmp", seed=n)
-    pixels = {
-        name: {x.numpy().tobytes() for x in split.pixels}
-        for name, split in loaded_set().splits.items()
-    }
-    assert (
-        not pixels["train"] & pixels["test"] and "that repeat training" in capsys.readouterr().out
-    )
-    train(**SMALL, save="run")
-    assert count_tested() == split_sizes(loaded_set())["test"] < 16
+def photograph(n):
+    blots = np.random.default_rng(n).integers(30, 225, (4, 4, 3), dtype="u1")
+    return Image.fromarray(blots).resize((24, 24), Image.BICUBIC)
 
 
-def test_a_users_own_splits_that_share_images_are_counted(capsys):
-    save_noise(*(f"{split}/{n % 2}/{n}.png" for split in ("train", "test") for n in range(8)))
-    for n in range(3):
-        save_noise(f"train/0/a{n}.png", f"test/0/b{n}.tif", seed=n)
-    assert split_sizes(loaded_set())["test"] == 11
-    assert "warning: 3 of the 11 test images are copies" in capsys.readouterr().out
+VARIANTS = {
+    "another format": lambda image, path: image.save(f"{path}.bmp"),
+    "recompressed": lambda image, path: image.save(f"{path}.jpg", quality=70),
+    "resized": lambda image, path: image.resize((16, 18)).save(f"{path}.png"),
+}
 
 
-def test_groups_by_subfolder(capsys):
-    save_noise(*(f"{c}/patient{p}/day/{n}.png" for c in "ab" for p in range(10) for n in range(3)))
-    loaded_set()
-    assert "use --groups subfolder" in capsys.readouterr().out
-    found = sides(loaded_set(0.75, groups="subfolder"), lambda path: path.parts[-3])
-    assert {name: len(x) for name, x in found.items()} == {"train": 6, "val": 2, "test": 2}
-    assert "warning" not in capsys.readouterr().out
-    search(**SEARCH | {"dataset": "set", "generations": 1}, groups="subfolder")
-    assert capsys.readouterr().out.endswith("--groups subfolder\n")
-    flags = train_final.TrainFlags.resolve(SMALL | {"groups": "subfolder", "keep": "best"})
-    assert (
-        sides(load_data(flags, CPU, "darts"), lambda path: path.parts[-3])["test"] == found["test"]
-    )
-    train(**SMALL, groups="subfolder", save="run")
-    assert count_tested() == count_tested(dataset="set") == 12
+def save_twice(first, second, variant, numbers):
+    for n in numbers:
+        for folder in first, second:
+            Path(folder, str(n % 2)).mkdir(parents=True, exist_ok=True)
+        photograph(n).save(f"{first}/{n % 2}/{n}.png")
+        VARIANTS[variant](photograph(n), f"{second}/{n % 2}/copy_{n}")
 
 
-def test_groups_by_a_column_or_an_array():
-    save_noise(*(f"images/{n}.png" for n in range(40)))
-    write_table("file,Speaker ID,finding", (f"{n}.png,s{n // 8},{n % 2}" for n in range(40)))
-    assert (
-        len(sides(loaded_set(groups="speaker_id"), lambda path: int(path.stem) // 8)["test"]) == 1
-    )
-    x = np.random.default_rng(0).random((40, 8, 8))
-    np.savez("set.npz", x=x, y=np.arange(40) % 2, speaker=np.arange(40) // 20)
-    test = loaded_set(dataset="set.npz", groups="speaker").catalog.splits["test"]
-    assert len(test) == 20 and len(set(test.groups)) == 1
-    for settings, cause in (
-        ({"groups": "speaker"}, "no group can be held out to validate"),
-        ({"groups": "site"}, "no such"),
-    ):
-        with pytest.raises(UserError, match=cause):
-            loaded_set(0.5, dataset="set.npz", **settings)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_one_picture_in_any_form_is_on_one_side_of_drawn_splits(variant):
+    save_twice("set", "set", variant, range(40))
+    found = sides(loaded_set(0.5), lambda path: path.stem.removeprefix("copy_"))
+    assert {split: len(x) for split, x in found.items()} == {"train": 16, "val": 16, "test": 8}
+
+
+def test_roboflows_variants_are_one_picture():
+    save_noise(*(f"{n % 2}/IMG{n}_jpg.rf.{n:02}{k}abc.jpg" for n in range(20) for k in range(3)))
+    assert len(sides(loaded_set(), lambda path: path.name.split(".")[0])["test"]) == 4
+
+
+@pytest.mark.parametrize("script", [train_final, train_imagenet])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_copies_leave_a_users_own_test_split_and_are_never_tested_on(script, variant, capsys):
+    save_twice("set/train", "set/test", variant, range(20))
+    settings = TRAIN | {"dataset": "set", "max_images": None, "auxiliary": False}
+    settings |= {"workers": 0} if script is train_imagenet else {"arch": "ResNet"}
+    with pytest.raises(UserError, match="all of the test images are copies of training images"):
+        script.train(**settings)
+    save_noise("test/0/new.png", "test/1/new.png")
+    script.train(**settings, save="run")
+    assert "left out: 20 test images that are copies" in capsys.readouterr().out
+    assert count_tested(workers=0) == count_tested(workers=0, dataset="set/test") == 2
+    with pytest.raises(UserError, match="trained on all of the images"):
+        count_tested(dataset="set/train")
 
 
 def test_fine_tuning_and_evaluate_leave_out_the_same_images(capsys):

@@ -7,11 +7,12 @@ import pytest
 import torch
 from PIL import Image
 
+import checkpoints
 import evaluate
 import train_final
 import train_imagenet
 import train_search
-from loading import catalogs, image_files, tree
+from loading import catalogs, decoding, image_files, tree
 from support import SEARCH, TRAIN, image_folder, loaded, noise_images, npz, refusal
 
 OWN_SETS = {  # how to make it, and the classes and shape it must give
@@ -57,11 +58,11 @@ def test_files_as_people_save_them():
     paths = tree.Folder(Path()).images
     assert len(paths) == 5
     for path in paths:
-        assert np.array_equal(image_files.read_image(path).permute(1, 2, 0), rgb), path
+        assert np.array_equal(decoding.read(path).permute(1, 2, 0), rgb), path
     Image.fromarray(rgb[..., 0].astype(np.uint16) * 100).save("deep.png")
-    assert image_files.read_image("deep.png").max() == pytest.approx(25500 / 65535)
+    assert decoding.read("deep.png").max() == pytest.approx(25500 / 65535)
     Image.new("RGBA", (8, 8), (0, 0, 0, 0)).save("clear.png")
-    assert image_files.read_image("clear.png").min() == 255
+    assert decoding.read("clear.png").min() == 255
 
 
 def test_stray_files_accents_and_mixed_images(capsys):
@@ -142,3 +143,20 @@ def test_a_set_too_large_is_refused_with_settings_that_fit(monkeypatch):
     for name in "image_size", "max_images":
         splits = loaded("set", **{name: int(message[message.index(f"--{name}") + 1])}).splits
         assert 20_000 < sum(split.pixels.nbytes for split in splits.values()) <= 50_000
+
+
+@pytest.mark.parametrize("script", [train_final, train_imagenet])
+def test_strips_of_mixed_sizes_keep_their_whole_frame_also_in_predictions(script):
+    for n in range(12):
+        strip = np.random.default_rng(n).integers(60, size=(8, 32 + n % 3), dtype="u1")
+        strip[:, :4] = 255
+        Path("set", "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(strip).save(f"set/{'ab'[n % 2]}/{n}.png")
+    more = {"workers": 0, "auxiliary": False} if script is train_imagenet else {"arch": "ResNet"}
+    script.train(**TRAIN | {"dataset": "set"} | more, save="run")
+    spec = checkpoints.load("run").spec
+    files = [image_files.prepared(str(path), spec) for path in Path("set").glob("*/*.png")]
+    assert all(x[:, :, 0].min() > 150 for x in files)
+    if script is train_final:
+        assert spec.shape == (1, 8, 33)
+        assert all(any(map(x.equal, files)) for x in loaded("set").splits["train"].pixels)

@@ -47,7 +47,7 @@ def test_val_validates_beside_test_and_tests_when_alone():
     image_folder("set/train", count=6, shape=(100, 100, 3))
     image_folder("set/val", count=2)
     assert len(loaded("set").splits["test"]) == 4 and len(loaded("set", 0.5).splits["val"]) == 6
-    image_folder("set/test", count=1)
+    image_folder("set/test", count=1, seed=1)
     search, final = loaded("set", 0.5), loaded("set")
     assert [len(search.splits[name]) for name in ("train", "val")] == [12, 4]
     assert len(final.splits["test"]) == 2

@@ -39,7 +39,10 @@ class Wrapper(Dataset):
     [lambda x: x, lambda x: Subset(x, range(len(x))[::-1]), lambda x: Wrapper(ConcatDataset([x]))],
 )
 def test_a_datasets_classes_go_by_name(wrap):
-    abc, bc, bcd = (ImageFolder(image_folder(name, name, 3)) for name in ("abc", "bc", "bcd"))
+    abc, bc, bcd = (
+        ImageFolder(image_folder(name, name, 3, seed=n))
+        for n, name in enumerate(["abc", "bc", "bcd"])
+    )
     data = loaded_set(dataset={"train": wrap(abc), "test": wrap(bc)})
     assert data.spec.classes == [*"abc"] and set(data.splits["test"].labels.tolist()) == {1, 2}
     with pytest.raises(UserError, match="class 'd' is in the test split"):
@@ -55,12 +58,33 @@ def test_a_second_dataset_is_tested_on_whole():
     assert (count_tested(dataset=first), count_tested(dataset=second)) == (6, 30)
 
 
-def test_files_after_a_normalised_dataset_are_warned_of(capsys):
+def test_a_target_transform_leaves_the_numbers_that_it_gives():
+    images = ImageFolder(image_folder("set", "abc"), target_transform=[2, 0, 1].__getitem__)
+    for dataset in images, Subset(images, range(18)):
+        data = loaded_set(dataset=dataset)
+        train = data.splits["train"]
+        brightness = [train.pixels[train.labels == n].float().mean() for n in range(3)]
+        assert data.spec.classes == [*"012"] and brightness[2] < brightness[0] < brightness[1]
+
+
+def test_a_network_of_normalised_values_refuses_files_and_pixels():
     steps = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.4, 0.2)])
     train(**SMALL | {"dataset": (images := ImageFolder(image_folder("set"), steps))}, save="run")
-    capsys.readouterr()
-    checkpoints.load("run").predict([x for x, _ in images])
-    assert not capsys.readouterr().out
+    assert len(checkpoints.load("run").predict([x for x, _ in images])) == 12
     for settings in {"predict": "set"}, {"dataset": "set"}:
-        evaluate.evaluate(weights="run", **settings)
-        assert capsys.readouterr().out.count("on another scale") == 1
+        with pytest.raises(UserError, match="trained on normalised values"):
+            evaluate.evaluate(weights="run", **settings)
+    for pixels in torch.rand(3, 8, 8), (255 * torch.rand(3, 8, 8)).byte():
+        with pytest.raises(UserError, match="another scale"):
+            checkpoints.load("run").predict(pixels)
+
+
+def test_a_file_is_not_guessed_into_the_shape_that_a_transform_gave():
+    folder = image_folder("set", shape=(8, 16, 3))
+    images = ImageFolder(folder, transforms.Resize((8, 8)))
+    train(**SMALL | {"dataset": images}, save="run")
+    with pytest.raises(UserError, match=r"shape 8x16.*--resize"):
+        checkpoints.load("run").predict("set/a/0.png")
+    found = evaluate.evaluate(weights="run", predict="set/a/0.png", resize="stretch")
+    wanted = checkpoints.load("run").probabilities(images[0][0]).max().item()
+    assert found["confidences"]["set/a/0.png"] == pytest.approx(wanted, abs=1e-3)

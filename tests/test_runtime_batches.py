@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from runtime import batches
-from runtime.flags import DataFlags
+from runtime.flags import RunFlags
 from support import CPU, load_data
 
 
@@ -19,10 +19,6 @@ def test_augmentation_against_plain_slicing():
     same = (batches.crop(many, 2, black)[:, None] - windows).abs().amax((2, 3, 4)) < 1e-5
     assert same.any(1).all() and same.any(0).all()
 
-    flipped = batches.flip(many)
-    mirrored, kept = ((flipped == y).flatten(1).all(1) for y in (x.flip(3), x))
-    assert (mirrored ^ kept).all() and 160 < kept.sum() < 240
-
     holes = batches.cutout(many, 4) == 0
     rows, columns = holes[:, 0].any(2).sum(1), holes[:, 0].any(1).sum(1)
     assert (holes.sum((1, 2, 3)) == 2 * rows * columns).all()
@@ -31,10 +27,11 @@ def test_augmentation_against_plain_slicing():
 
 @pytest.mark.usefixtures("_unchecked")
 def test_floats_are_padded_with_their_mean_or_not_at_all():
-    np.savez("set.npz", x=np.tile([-5.0, 3.0], (20, 8, 4)), y=np.arange(20) % 2)
-    images = load_data(DataFlags(dataset="set.npz"), CPU, "darts").splits["train"]
+    x = np.random.default_rng(0).permuted(np.tile([-5.0, 3.0], (20, 8, 4)), axis=2)
+    np.savez("set.npz", x=x, y=np.arange(20) % 2)
+    images = load_data(RunFlags(dataset="set.npz"), CPU, "darts").splits["train"]
     for crop, values in (True, {-1, 0, 1}), (False, {-1, 1}):
-        x, _ = next(images.batches([torch.arange(16)], batches.Augmentation(False, 0, crop)))
+        x, _ = next(images.batches([torch.arange(16)], batches.Augmentation([], 0, crop)))
         assert set(x.round(decimals=3).flatten().tolist()) == values
 
 

@@ -1,8 +1,11 @@
 """Tests of runtime/testing.py."""
 
+import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 
+import evaluate
 import genotypes
 import model
 import train_final
@@ -36,3 +39,20 @@ def test_a_test_pass_that_will_not_fit_fails_within_the_first_steps(script, monk
     settings = SEARCH | {"bn": "batch"} if script is train_search else TRAIN | {"arch": CELL_201}
     assert "--eval_batch_size" in refusal(script.main, *words(settings | {"max_images": 400}))
     assert Graph.replays == 2  # of twenty steps or more
+
+
+@pytest.mark.parametrize(("right", "count"), [(73, 80), (0, 5), (1000, 1000)])
+def test_an_interval_is_wilsons(right, count):
+    found = testing.interval(np.arange(count) < right, np.full(count, ""), np.ones(count))
+    wanted = binomtest(right, count).proportion_ci(method="wilson")
+    assert found == pytest.approx([100 * wanted.low, 100 * wanted.high], abs=0.01)
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_every_test_accuracy_comes_with_its_interval(capsys):
+    result = train_final.train(**TRAIN, arch="ResNet", save="run")
+    words = "(95 % interval {:.1f} to {:.1f})".format(*result["top1_interval"])
+    assert words in capsys.readouterr().out
+    evaluate.main(["--weights", "run"])
+    assert capsys.readouterr().out.count("95 % interval") == 3
+    assert evaluate.evaluate(weights="run")["top5_interval"] == result["top5_interval"]

@@ -53,7 +53,7 @@ def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last
         return line
 
     for split, count in ("train", 10), ("val", 5), ("test", 3):
-        image_folder(f"set/{split}", count=count)
+        image_folder(f"set/{split}", count=count, seed=count)
     right, stops, states = [3, 9, 5, 4] * 2, [1, 1, 0], []
     monkeypatch.setattr(testing, "outcomes", scripted)
     monkeypatch.setattr(train_final.Trainer, "epoch", epoch)

@@ -33,7 +33,12 @@ def outcome(name, folder):
     result = run(**RUNS[name], backend="plain", save=folder)
     lines = [*read_history(Path(folder)), result]
     return [
-        {k: x for k, x in line.items() if "seconds" not in k and k not in ("folder", "format")}
+        {
+            k: x
+            for k, x in line.items()
+            if "seconds" not in k
+            and k not in ("folder", "format", "top1_interval", "top5_interval")
+        }
         for line in lines
     ]
 

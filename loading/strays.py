@@ -1,0 +1,106 @@
+"""Images in a data set's folder that are not to be classified: masks, and copies of the set."""
+
+import collections
+import os
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from loading import decoding, naming, pictures
+from loading.tree import Folder
+from runtime.batches import as_float
+
+_WORDS = "masks?|seg|segmentations?|gt|ground[ _]?truth"
+_MASK = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])", re.IGNORECASE)
+
+
+def find(root: Folder) -> tuple[set[str], list[str]]:
+    """The paths of those files and of the folders that they fill; and words for the user."""
+    files = _masks(root)
+    said = [f"{len(files):,} masks"] if files else []
+    for copy in _copies(root, files):
+        files.update(copy.images)
+        said.append(f"{copy.path.relative_to(root.path)}/, which is a copy of the other images")
+    return files | set(_filled_by(root, files) if files else []), said
+
+
+def _filled_by(folder: Folder, files: set[str]) -> Iterator[str]:
+    for one in folder.filled:
+        yield from [str(one.path)] if files.issuperset(one.images) else _filled_by(one, files)
+
+
+def _stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
+
+
+def _some(paths: list[str]) -> list[str]:
+    return paths[:: -(-len(paths) // 12)]
+
+
+def _masks(root: Folder) -> set[str]:
+    """Named so, for another image; and of flat regions, as photographs of face masks are not."""
+    named: dict[str, list[str]] = collections.defaultdict(list)  # by folder
+    others = set()
+    for path, name in zip(root.images, root.names(root.images), strict=True):
+        if _MASK.search(os.path.splitext(name)[0]):
+            named[os.path.dirname(path)].append(path)
+        else:
+            others.add(_stem(path))
+    masks = set()
+    for paths in named.values():
+        paired = [path for path in paths if not others.isdisjoint(_of_what(path))]
+        if paired and all(map(_is_flat, _some(paired))):
+            masks.update(paired)
+    return masks
+
+
+def _of_what(mask: str) -> list[str]:
+    """What its image may be called: NAME for NAME_mask, NAME_mask_1 or mask_NAME."""
+    return [part.strip("-_. ") for part in _MASK.split(_stem(mask))[::2]]
+
+
+def _is_flat(path: str) -> bool:
+    """Whether most pixels are exactly as their neighbours, and have one of a few values."""
+    x = as_float(decoding.read(path, flatten=True)).sum(0)
+    commonest = x.unique(return_counts=True)[1].sort().values[-16:]
+    return bool((x[1:] == x[:-1]).float().mean() > 0.7 and commonest.sum() > 0.9 * x.numel())
+
+
+def _copies(folder: Folder, masks: set[str]) -> Iterator[Folder]:
+    """Folders that repeat all that lies beside them. Of two alike, the plainer name stays."""
+    rest = [path for path in folder.images if path not in masks]
+    for one in sorted(folder.filled, key=lambda one: (len(one.images), -len(one.name))):
+        inside = set(one.images)
+        # A class or a split has too few images for that, and is not worth listing the others.
+        if len(inside) > len(rest) / 5 and not naming.split_of(one.name, alone=True):
+            outside = [path for path in rest if path not in inside]
+            ours = [path for path in one.images if path not in masks]
+            spread = len(set(map(os.path.dirname, outside))) > 1
+            if spread and ours and _repeats(ours, outside) and _repeats(outside, ours):
+                rest = outside
+                yield one
+                continue
+        if one.filled:
+            yield from _copies(one, masks)
+
+
+def _repeats(paths: list[str], originals: list[str]) -> bool:
+    """Whether nearly all of those are among these, under the same name."""
+    named = collections.defaultdict(list)
+    for path in paths:
+        named[_stem(path)].append(path)
+    sample, missing = _some(originals), 0
+    for original in sample:
+        twins = named[_stem(original)][:200]
+        if not (twins and pictures.alike(_sketches([original]), _sketches(twins)).any()):
+            missing += 1
+        if missing > len(sample) / 6:
+            return False
+    return True
+
+
+def _sketches(paths: list[str]) -> np.ndarray:
+    images = (decoding.read(path, True, pictures.detail) for path in paths)
+    return pictures.sketches(torch.stack(list(map(pictures.thumbnail, images))))

@@ -1,0 +1,242 @@
+"""One table of images: which image each row names, and what its columns mean."""
+
+import collections
+import functools
+import itertools
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from loading import formats, groups, naming, tree
+from utils import UserError
+
+SURE_LABELS = "label labels class classid classname target".split()
+LABELS = [*SURE_LABELS, *"category y species breed diagnosis choice".split()]
+SPLITS = ("split", "set", "subset", "partition", "usage")
+_REMARKS = ("remark", "remarks", "note", "notes", "comment", "comments")
+TRUTH = {"1": True, "1.0": True, "true": True, "yes": True}
+TRUTH |= {"0": False, "0.0": False, "false": False, "no": False, "": False}
+Columns = dict[int, str]  # their plain names, by number
+Fields = list[list[str]]  # of each row
+
+
+class NoSuchImage(UserError):
+    pass
+
+
+class Roles(NamedTuple):
+    """The numbers of a table's columns, beside that of the images."""
+
+    label: int | None
+    one_hot: list[int]  # or else a column for each class
+    split: int | None
+    group: int | None
+
+
+def _key(name: str) -> str:
+    """Spreadsheets drop a number's leading zeros, and Windows turns the slashes."""
+    name = tree.text(name).replace("\\", "/").removeprefix("./")
+    return re.sub(r"^0+(?=\d+$)", "", name)
+
+
+def plain(column: str) -> str:
+    return re.sub(r"[\W_]", "", column.lower())
+
+
+class Images:
+    """The images under a folder, by each name that a table might give them."""
+
+    def __init__(self, root: tree.Folder) -> None:
+        self.root = root
+        self.split: dict[str, str | None] = dict.fromkeys(root.images)
+        for folder in root.filled:
+            self.split |= dict.fromkeys(folder.images, naming.split_of(folder.name))
+        self.named: dict[str, list[str]] = {}
+        for path in root.images:
+            parts = (root.name, *Path(path).relative_to(root.path).parts)
+            for start in range(len(parts)):
+                name = "/".join(parts[start:])
+                for form in name, os.path.splitext(name)[0]:
+                    self.named.setdefault(_key(form), []).append(path)
+
+    def matching(self, name: str) -> list[str]:
+        return self.named.get(_key(name)) or self.loosely_matching(_key(name))
+
+    def loosely_matching(self, name: str) -> list[str]:
+        """A path may also begin elsewhere, or differ in its case or its extension."""
+        parts = name.lower().split("/")
+        for start in range(len(parts)):
+            rest = "/".join(parts[start:])
+            for form in [rest, os.path.splitext(rest)[0]] if tree.is_image(rest) else [rest]:
+                if found := self.loosely.get(_key(form)):
+                    return found
+            if parts[start] in self.folders and len(parts) - start == 2:
+                break  # the image is missing from that folder, and another's is not meant
+        return []
+
+    @cached_property
+    def loosely(self) -> dict[str, list[str]]:
+        named: dict[str, list[str]] = {}
+        for name, paths in self.named.items():
+            named.setdefault(name.lower(), []).extend(paths)
+        return named
+
+    @cached_property
+    def folders(self) -> set[str]:
+        return {os.path.basename(os.path.dirname(path)).lower() for path in self.root.images}
+
+    def find(self, name: str, split: str, where: str) -> str:
+        found = self.matching(name)
+        found = [path for path in found if self.split[path] == split] or found
+        if not found:
+            raise NoSuchImage(f"{where} names {name!r}, which is no image under {self.root.path}")
+        if len(found) > 1:
+            raise UserError(f"{where}: {name!r} may be {found[0]} or {found[1]}; give its path")
+        return found[0]
+
+
+def image_column(
+    path: Path, header: list[str], rows: list[list[str]], images: Images
+) -> int | None:
+    """The one that names the most images. Row numbers may look like names, so they come last."""
+
+    @functools.cache
+    def merit(n: int) -> tuple[bool, int, bool]:
+        names = set(filter(images.matching, {_key(row[n]) for row in rows}))
+        numbers = all(name.isdecimal() for name in names)
+        return not numbers, len(names), header[n].lower() not in formats.INDEX_COLUMNS
+
+    first, *others = sorted(range(len(header)), key=merit, reverse=True)
+    if not merit(first)[1]:
+        return None
+    for other in others:
+        differ = any(row[first] != row[other] for row in rows)
+        if merit(other) == merit(first) and not merit(first)[0] and differ:
+            raise UserError(
+                f"{path}: both {header[first]} and {header[other]} could name the images; "
+                "write the names with their extensions"
+            )
+    return first
+
+
+def header_of(path: Path, images: Images) -> tuple[list[str], list[formats.Line]]:
+    """And the lines below it. Above it there may be a title; or there may be no header."""
+    lines = list(
+        itertools.dropwhile(lambda line: sum(map(bool, line[1])) < 2, formats.read_csv(path))
+    )
+    first = lines[0][1] if lines else []
+
+    def names_an_image(n: int, field: str) -> bool:
+        """A class's number may look like a file's name, but its column repeats itself."""
+        if tree.is_image(field):
+            return bool(images.matching(field))
+        values = {tuple(fields[n : n + 1]) for _, fields in lines}
+        return _key(field) in images.named and 2 * len(values) > len(lines)
+
+    if any(itertools.starmap(names_an_image, enumerate(first))):
+        return [f"column {n + 1}" for n in range(len(first))], lines
+    return first, lines[1:]
+
+
+def roles(
+    path: Path, columns: Columns, rows: Fields, asked: str | None, known: set[str], labels: bool
+) -> Roles:
+    """`asked` is --groups. `known` gathers the label columns' names, for a test table's sake."""
+    numbers = {name: n for n, name in columns.items() if name}
+    split = _split_column(columns, rows)
+    others = {n: name for n, name in columns.items() if n != split and name not in SPLITS}
+    group = numbers.get(plain(asked or ""))
+    # In labels.csv, a lone column of speakers holds the classes.
+    if group is None and (len(others) > 1 or not names_labels(path)):
+        group = numbers.get(groups.usual(others.values()) or "")
+    others = {n: name for n, name in others.items() if n != group}
+    if asked and plain(asked) not in numbers:
+        group = None
+    if not labels:
+        return Roles(None, [], split, group)
+    if one_hot := _one_hot(path, others, rows):
+        return Roles(None, one_hot, split, group)
+    return Roles(label_column(path, others, known, LABELS), [], split, group)
+
+
+def names_labels(path: Path) -> bool:
+    """Whether a table's own name says that it holds the classes."""
+    words = {*naming.words(path.stem)}
+    return bool(naming.split_of(path.stem) or words & {*LABELS, "classes", "annotations"})
+
+
+def seems_to_label(path: Path, columns: Columns) -> bool:
+    """Of a table beside folders, which may as well hold only groups or remarks."""
+    others = {name for name in columns.values() if name not in SPLITS and not groups.usual([name])}
+    return bool(others if names_labels(path) else others.intersection(LABELS))
+
+
+def _split_column(columns: Columns, rows: Fields) -> int | None:
+    for n, name in columns.items():
+        if name in SPLITS:
+            return n
+    if (by_values := column_of_splits(columns, rows)) is not None:
+        return by_values
+    flags = (n for n, name in columns.items() if flagged_split(name) and _is_binary(n, rows))
+    return next(flags, None)
+
+
+def flagged_split(column: str) -> str | None:
+    """The split of the rows that are true in a column such as is_valid."""
+    return naming.split_of(column[2:], alone=True) if column.startswith("is") else None
+
+
+def column_of_splits(columns: Columns, rows: Fields) -> int | None:
+    """One that stands beside another, and most of whose values name splits."""
+    if len(columns) < 2:
+        return None
+    for n in (n for n, name in columns.items() if name not in LABELS):
+        counts = collections.Counter(row[n] for row in rows)
+        splits = [count for x, count in counts.items() if naming.split_of(x, alone=True)]
+        if len(splits) >= min(2, len(counts)) and 2 * sum(splits) > len(rows):
+            return n
+    return None
+
+
+def _is_binary(n: int, rows: Fields) -> bool:
+    return all(row[n].lower() in TRUTH for row in rows)
+
+
+def _one_hot(path: Path, columns: Columns, rows: Fields) -> list[int]:
+    """The columns of 0s and 1s, if they are the classes. One of those may well be called Y."""
+    telling = [n for n, name in columns.items() if name not in _REMARKS]
+    binary = [n for n in telling if _is_binary(n, rows)]
+    named = {*columns.values()} & {*(SURE_LABELS if binary == telling else LABELS)}
+    if len(binary) < 2 or named:
+        return []
+    if others := [columns[n] for n in telling if len({x[n] for x in rows}) > 1 and n not in binary]:
+        raise UserError(
+            f"{path} could have the classes in {others[0]} or in its columns of 0s and 1s: "
+            "keep only the images' names and the classes"
+        )
+    return binary
+
+
+def label_column(path: Path, columns: Columns, known: set[str], names: list[str]) -> int | None:
+    usual = [n for n, name in columns.items() if name in (*names, *known)]
+    if not usual and naming.split_of(path.stem) == "test":  # as in a competition
+        return None
+    for preferred in "label", "target":
+        usual = [n for n in usual if columns[n] == preferred] or usual
+    if len(found := usual or [*columns]) > 1:
+        listed = ", ".join(columns[n] for n in found[:10])
+        raise UserError(f"{path} could have the classes in any of {listed}: name that column label")
+    known.update(columns[n] for n in found)
+    return found[0] if found else None
+
+
+def check_row(where: str, fields: list[str], needed: int, images: Images) -> None:
+    """`needed` is the number of fields up to the last that is used."""
+    if len(fields) < needed:
+        raise UserError(f"{where} has {len(fields)} fields, and needs {needed}")
+    for field in fields:
+        later = re.split("[\n,;\t]", field.partition("\n")[2])
+        if "\n" in field and any(tree.is_image(x) or images.matching(x) for x in later if x):
+            raise UserError(f"{where} leaves a quote open, which swallows the rows below it")

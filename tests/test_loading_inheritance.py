@@ -1,0 +1,83 @@
+"""Tests of loading/inheritance.py."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import checkpoints
+import experiment
+import utils
+from support import SEARCH, TRAIN, image_folder, save_noise, stored_splits, write_table
+from train_final import train
+from train_search import search
+
+pytestmark = pytest.mark.usefixtures("_unchecked")
+OWN = TRAIN | {"dataset": "set", "max_images": None}
+BARE = {"dataset": "set", "epochs": 1, "device": "cpu"}
+
+
+def config(folder):
+    return utils.read_json(Path(folder, "config.json"))
+
+
+def units(names, week=1):
+    save_noise(*(f"images/{week}_{n}.png" for n in names))
+    write_table("image,unit,label", (f"{week}_{n}.png,U{n // 4},{n % 2}" for n in names))
+
+
+@pytest.mark.parametrize("arch", ["search", "search:1"])
+def test_a_training_and_a_comparison_treat_the_images_as_their_search_did(arch):
+    units(range(40))
+    asked = {"groups": "unit", "no_flip": True, "no_crop": True, "resize": "crop"}
+    search(
+        **SEARCH | {"dataset": "set", "algo": "nevonas", "max_images": None}, **asked, save="search"
+    )
+    train(**OWN, arch=arch, save="run")
+    flags = "--dataset set --seeds 0 --epochs 1 --params 0.001 --num_cells 1 --save compared"
+    experiment.main(["compare", "--arch", arch, *flags.split()])
+    for folder in "run", *Path("compared").glob("*/seed0"):
+        assert asked.items() <= config(folder).items()
+        assert sorted(stored_splits(folder)["test"]) == sorted(stored_splits("search")["test"])
+    train(**OWN | {"dataset": image_folder("other")}, arch=arch, save="elsewhere")
+    assert config("elsewhere")["groups"] is None
+
+
+def test_new_images_of_known_groups_stay_on_their_groups_side():
+    units(range(40))
+    train(**OWN, arch="ResNet", groups="unit", save="run")
+    shutil.rmtree("set")
+    units(range(40), week=7)
+    train(**BARE, weights="run", save="tuned")
+    before, now = (stored_splits(run)["test"] for run in ("run", "tuned"))
+    assert sorted(name.replace("7_", "1_") for name in now) == sorted(before)
+
+
+def test_a_trainings_folder_means_that_network():
+    image_folder("set")
+    first = train(**BARE, arch="PlainCNN", init_channels=4, save="run")
+    again = train(**BARE, arch="run", save="again")
+    assert again | {"folder": "run"} == first and config("again")["orthogonal"]
+
+
+@pytest.mark.parametrize("batch", ["ab", "Bbd"])
+def test_fine_tuning_keeps_the_classes_that_a_batch_lacks(batch):
+    def colours(name, classes, seed):
+        labels, rng = np.repeat([*classes], 30), np.random.default_rng(seed)
+        tints = {"a": (1, 0, 0), "b": (0, 1, 0), "c": (0, 0, 1), "d": (1, 1, 0)}
+        x = 150 * np.array([tints[x.lower()] for x in labels])[:, None, None]
+        names = np.char.add(labels, "-class")
+        np.savez(name, x=(x + rng.integers(100, size=(len(x), 8, 8, 3))).astype("u1"), y=names)
+        return np.load(name)["x"]
+
+    x = colours("set.npz", "abc", 0)
+    common = {"epochs": 4, "batch_size": 16, "device": "cpu", "no_flip": True}
+    train(**common, dataset="set.npz", arch="ResNet", init_channels=4, num_cells=1, save="run")
+    colours("batch.npz", batch, 1)
+    train(**common, dataset="batch.npz", weights="run", learning_rate=0.01, save="tuned")
+    before, tuned = checkpoints.load("run"), checkpoints.load("tuned")
+    assert tuned.spec.classes == before.spec.classes + ["d-class"] * ("d" in batch)
+    assert tuned.spec.mean == before.spec.mean
+    assert tuned.predict(x[60:]).count("c-class") >= 27
+    assert train(resume="tuned", epochs=5)["top1"] > 60
