@@ -98,7 +98,7 @@ def of(found: Found, where: object, to_test: bool = False) -> Catalog:
     def name(value: Any) -> Any:
         return value if found.classes is None else found.classes[value]
 
-    splits, digests, sketches = {}, dict[str, str](), dict[str, np.ndarray]()
+    splits, digests, cache = {}, dict[str, str](), dict[Any, Any]()
     for side, split in sides.items():
         names = np.array(found.splits[split][0], object)
         if len(names) != len(labels[side]) or not len(names):
@@ -112,7 +112,7 @@ def of(found: Found, where: object, to_test: bool = False) -> Catalog:
         if len(among) != len(names):
             raise UserError(f"{where} needs one group for each {side} image, and has {len(among)}")
         numbers = np.array([number[value] for value in labels[side]])
-        splits[side] = Source(names, numbers, among, found.origin, digests, sketches)
+        splits[side] = Source(names, numbers, among, found.origin, digests, cache)
     if len(values) < 2 and not to_test:
         raise UserError(f"{where} has only class {values[0]!r}; at least two are needed")
     catalog = Catalog([str(name(value)) for value in values], splits, scale=found.scale)

@@ -26,6 +26,8 @@ def paths(images: Source) -> list[str]:
 
 
 def read(images: Source, n: int, flatten: bool, share: decoding.Share | None = None) -> Tensor:
+    if (decoded := images.cache.pop((images.names[n], "pixels"), None)) is not None:
+        return decoded
     if isinstance(item := images.item(n), str):
         return _checked(decoding.read(item, flatten, share), item)
     return as_image(item, f"the image {images.names[n]}", flatten)

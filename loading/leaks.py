@@ -19,6 +19,7 @@ from runtime.datasets import Catalog, Source
 from utils import DeadEnd
 
 _ROBOFLOW = re.compile(r"([^/]+_[A-Za-z]{3,4})\.rf\.[0-9A-Za-z]+\.\w+$")  # a variant of one picture
+_SMALL, _CACHE = 2**14, 2**28  # bytes: of an image that is never decoded in part, and of a split
 Seen = dict[str, Tensor]  # what `known_by` gives, under the names that a checkpoint has for it
 
 
@@ -43,16 +44,22 @@ def contents(images: Source) -> np.ndarray:
 
 
 def _sketches(images: Source, flatten: bool) -> np.ndarray:
-    new = [n for n, name in enumerate(images.names) if name not in images.sketches]
-    mine, rows = new[utils.rank() :: utils.world_size()], dict[str, np.ndarray]()
+    def thumbnail(n: int) -> Tensor:
+        x = image_files.read(images, n, flatten, pictures.detail)
+        if isinstance(images.origin, Path) and x.nbytes <= min(_SMALL, _CACHE / len(images)):
+            images.cache[images.names[n], "pixels"] = x  # so that it is not decoded twice
+        return pictures.thumbnail(x)
+
+    keys = [(name, "sketch") for name in images.names]
+    new = [n for n, key in enumerate(keys) if key not in images.cache]
+    mine, rows = new[utils.rank() :: utils.world_size()], {}
     batches = [mine[start : start + 256] for start in range(0, len(mine), 256)]
     for batch in utils.Progress("looking for copies")(batches, len(batches)):
-        pixels = (image_files.read(images, n, flatten, pictures.detail) for n in batch)
-        found = pictures.sketches(torch.stack(list(map(pictures.thumbnail, pixels))))
-        rows.update(zip(images.names[batch], found, strict=True))
+        found = pictures.sketches(torch.stack(list(map(thumbnail, batch))))
+        rows.update({keys[n]: row for n, row in zip(batch, found, strict=True)})
     for part in utils.gather(rows):
-        images.sketches.update(part)
-    return np.stack([images.sketches[name] for name in images.names])
+        images.cache.update(part)
+    return np.stack([images.cache[key] for key in keys])
 
 
 def known_by(images: Source, classes: list[str], flatten: bool) -> Seen:

@@ -43,9 +43,7 @@ class Source:
     groups: np.ndarray  # names, or "" for an image in none
     origin: Any = None  # the data set's folder, or its arrays by name
     digests: dict[str, str] = field(default_factory=dict)  # by name, for those that have been read
-    sketches: dict[str, np.ndarray] = field(
-        default_factory=dict
-    )  # likewise: see loading/pictures.py
+    cache: dict[Any, Any] = field(default_factory=dict)  # by name and kind: see loading/leaks.py
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -23,6 +23,7 @@ STATES = ["stopped", "finished"]
 TRAININGS = {"final": "images", "arrays": "arrays.npz", "imagenet": "images"}
 SINCE_0_3 = {"groups": "patients", "copies": "patients", "tuned": "renamed", "shapes": "shapes"}
 SINCE_0_3 |= {"listed": "listed", "listed_as_0_2": "listed", "split_as_0_1": "images"}
+SINCE_0_3 |= {"messy": "messy", "targets": "targets"}
 
 
 @pytest.fixture(params=["d37fe01", "98ccb68", "c8083a0"])

@@ -79,6 +79,22 @@ def listed():
     Path("listed/labels.csv").write_text("file,label,phase\n" + "".join(rows))
 
 
+def messy():
+    """What 0.3 took as it came: spellings, masks, pages, mixed sizes, patients and copies."""
+    for n in range(40):
+        folder = Path("messy", ["cat", "dog", "Cat", "no_label"][n % 4], f"patient{n % 3}")
+        folder.mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(pixels[n // 2 * 2 if n < 8 else n]).resize((8 + 4 * (n % 3), 8))
+        image.save(folder / f"{n}.tif", save_all=True, append_images=[image] * (n % 2))
+        if n < 4:
+            Image.new("1", (8, 8), n % 2).save(folder / f"{n}_mask.png")
+            Image.new("RGBA", (8, 8), (255, 255, 255, 60 * n)).save(folder / f"white{n}.png")
+    Path("messy/labels.csv").write_text("file,label\n0.tif,x\n1.tif,y\n")
+    shutil.copytree("listed/images", "targets/images")
+    rows = (f"{n}.png,{labels[n]},{1 - labels[n]}\n" for n in range(40))
+    Path("targets/labels.csv").write_text("file,target,is_valid\n" + "".join(rows))
+
+
 def both(run, name, saves=1, **settings):
     run(**toy | settings, save=f"finished/{name}")
     with stopped_after(saves):
@@ -88,11 +104,14 @@ def both(run, name, saves=1, **settings):
 def since_0_3():
     patients()
     listed()
+    messy()
     final = RUNS["final"][1]
     whole = {"preset": "own", "pop_size": 6, "finalists": 3, "finalist_steps": 2}
     both(search, "whole", 4, **SEARCH | whole, dataset="patients", max_params=0.002)
     both(train, "groups", **final, dataset="patients", groups="subfolder", keep="best")
     both(train, "copies", **final, dataset="patients", max_images=50)
+    both(train, "messy", **final, dataset="messy")
+    both(train, "targets", **final, dataset="targets")
     both(train, "listed", **final, dataset="listed")
     both(train, "listed_as_0_2", **final, dataset="listed", data_rules="0.2")
     both(train, "split_as_0_1", **final, legacy="split")
