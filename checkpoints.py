@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 import genotypes
 import utils
-from runtime import datasets, run_folder
+from runtime import datasets, resuming
 from runtime.batches import ZOOM, Spec, normalise
 from runtime.flags import Settings
 from runtime.spaces import DARTS, Blueprint, read_arch, space_of
@@ -41,7 +41,7 @@ class Classifier:
     net: Any  # in eval mode, without the auxiliary head
     spec: Spec
     blueprint: Blueprint
-    run: run_folder.Run
+    run: resuming.Run
     data: dict[str, Any] | None = None  # the flags that chose its images; None for others' files
     seen: Any = None  # see datasets.Data; None where the file does not record it
     drawn: bool = True  # whether its test images were drawn from among the training ones
@@ -120,10 +120,10 @@ class Classifier:
         utils.write_atomically(Path(path), content.getvalue())
 
 
-def _read(path: Path) -> tuple[run_folder.Run, dict[str, Tensor]]:
+def _read(path: Path) -> tuple[resuming.Run, dict[str, Tensor]]:
     """A file, and the weights in it."""
     with torch.serialization.safe_globals(_SCALARS):
-        run = run_folder.open_run(path)
+        run = resuming.open_run(path)
         if not (path := run.file).is_file():
             raise UserError(f"the weights {path} do not exist")
         content = run.checkpoint

@@ -9,10 +9,16 @@ Every algorithm maximises, and is driven by ask and tell:
     best = algorithm.population[algorithm.front()[0]]
 """
 
+from collections import Counter, OrderedDict, deque
+from dataclasses import dataclass
+from inspect import isroutine
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
+
+_KINDS = list, tuple, set, frozenset, deque, dict, Counter, OrderedDict
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in _KINDS}
 
 # EvNAS's operators. A row, the genes of one edge, is always inherited or redrawn whole.
 
@@ -113,12 +119,44 @@ def polynomial_mutation(
     return np.where(rng.random(genes.shape) < rate, mutated, genes)
 
 
+def _stored(x: Any, name: str) -> Any:
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biuf":
+        return ["array", x.tolist(), x.dtype.str, x.shape]
+    if isinstance(x, Generator):
+        return ["generator", x.bit_generator.state]
+    if type(x) in _CONTAINERS.values():
+        items = [_stored(item, name) for item in (x.items() if isinstance(x, dict) else x)]
+        return [type(x).__name__, items, *([x.maxlen] if isinstance(x, deque) else [])]
+    if x is None or type(x) in (bool, int, float, str, bytes):
+        return x
+    raise TypeError(f"cannot store the {type(x).__name__} in {name}: keep it as arrays or lists")
+
+
+def _restored(x: Any) -> Any:
+    match x:
+        case ["array", values, dtype, shape]:
+            return np.array(values, dtype).reshape(shape)[()]
+        case ["generator", state]:
+            rng = np.random.default_rng()
+            rng.bit_generator.state = state
+            return rng
+        case [kind, items, *more]:
+            content = map(_restored, items)
+            mapping = issubclass(_CONTAINERS[kind], dict)
+            return _CONTAINERS[kind](dict(content) if mapping else content, *more)
+    return x
+
+
+@dataclass(eq=False)
 class RandomSearch:
     """A new uniform population every generation (EvNAS-Rand), and the base of the other two."""
 
-    def __init__(self, shape: tuple[int, ...], pop_size: int, rng: Generator) -> None:
-        self.shape, self.pop_size, self.rng = shape, pop_size, rng
-        self.population = np.empty((0, *shape))
+    shape: tuple[int, ...]
+    pop_size: int
+    rng: Generator
+
+    def __post_init__(self) -> None:
+        self.population = np.empty((0, *self.shape))
         self.scores = np.empty((0, 1))  # (individuals, objectives)
 
     def ask(self) -> np.ndarray:
@@ -144,13 +182,11 @@ class RandomSearch:
         return non_dominated_sort(self.scores)[0]
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data from which `load_state_dict` continues exactly."""
-        arrays = {k: v.tolist() for k, v in vars(self).items() if isinstance(v, np.ndarray)}
-        return {"arrays": arrays, "rng": self.rng.bit_generator.state}
+        """Every attribute, as plain data from which `load_state_dict` continues exactly."""
+        return {name: _stored(x, name) for name, x in vars(self).items() if not isroutine(x)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: np.array(v) for name, v in state["arrays"].items() if v})
-        self.rng.bit_generator.state = state["rng"]
+        vars(self).update({name: _restored(x) for name, x in state.items()})
 
     def _draw(self) -> np.ndarray:
         return self.rng.random((self.pop_size, *self.shape))
@@ -162,53 +198,37 @@ class RandomSearch:
         return np.arange(len(scores))
 
 
+@dataclass(eq=False)
 class GeneticAlgorithm(RandomSearch):
     """Algorithm 1 of EvNAS: the elite, then mutated children of tournament winners."""
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        pop_size: int,
-        rng: Generator,
-        tsize: int | None = None,
-        mutate_rate: float = 0.1,
-        crossover: bool = True,
-    ) -> None:
-        super().__init__(shape, pop_size, rng)
-        self.tsize = max(2, pop_size // 5) if tsize is None else tsize
-        self.mutate_rate, self.crossover = mutate_rate, crossover
+    tsize: int | None = None  # by default a fifth of the population
+    mutate_rate: float = 0.1
+    crossover: bool = True
 
     def _breed(self) -> np.ndarray:
         if self.scores.shape[1] != 1:
             raise ValueError("the genetic algorithm takes one objective; NSGA2 takes several")
-        fitness = self.scores[:, 0]
+        fitness, size = self.scores[:, 0], self.tsize or max(2, self.pop_size // 5)
         children = [self.population[fitness.argmax()]]
         while len(children) < self.pop_size:
-            child = self.population[tournament(fitness, self.tsize, self.rng)]
+            child = self.population[tournament(fitness, size, self.rng)]
             if self.crossover:
-                mate = self.population[tournament(fitness, self.tsize, self.rng)]
+                mate = self.population[tournament(fitness, size, self.rng)]
                 child = row_crossover(child, mate, self.rng)
             children.append(row_mutation(child, self.mutate_rate, self.rng))
         return np.stack(children)
 
 
+@dataclass(eq=False)
 class NSGA2(RandomSearch):
     """NSGA-II with NEvoNAS's settings. Parents and offspring compete, so `tell` takes both:
 
     genes = np.concatenate([algorithm.survivors(), algorithm.ask()])
     """
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        pop_size: int,
-        rng: Generator,
-        mutate_rate: float = 0.2,
-        crossover: bool = True,
-    ) -> None:
-        super().__init__(shape, pop_size, rng)
-        self.mutate_rate, self.crossover = mutate_rate, crossover
-        self.crowding = np.empty(0)
+    mutate_rate: float = 0.2
+    crossover: bool = True
 
     def survivors(self) -> np.ndarray:
         return self.population
@@ -238,3 +258,7 @@ class NSGA2(RandomSearch):
         chosen = np.lexsort((self.rng.random(len(scores)), -crowding, rank))[: self.pop_size]
         self.crowding = crowding[chosen]
         return chosen
+
+
+# What --algo names. Each gets those arguments of its constructor that are flags.
+ALGORITHMS: dict[str, Any] = {"evnas": GeneticAlgorithm, "nevonas": NSGA2, "random": RandomSearch}

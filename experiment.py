@@ -4,6 +4,7 @@
     python experiment.py sweep_k --preset demo --seeds 0 1         the same at a reduced size
     python experiment.py custom --settings "--knn 3" "--knn 9" --algo nevonas
     python experiment.py ranking --space nb201 --preset fast --table nas_bench_201.csv
+    python experiment.py benchmark --table nas_bench_201.csv       algorithms, by their regret
     python experiment.py compare --arch MY_SEARCH --dataset my_images --epochs 20
 
 Any flag of train_search.py applies to every search; in `compare`, any of train_final.py to every
@@ -18,9 +19,11 @@ from pathlib import Path
 from typing import Any
 
 import utils
+from experiments import benchmark
 from experiments.comparison import Comparison
 from experiments.searches import PLANS, Searches
 from runtime.flags import Parser, Settings
+from train_search import SearchFlags
 from utils import UserError
 
 
@@ -35,26 +38,42 @@ def _parser() -> Parser:
     add("--arch", nargs="+", action="extend", help="the cells; ResNet and PlainCNN are added")
     add("--params", type=float, help="their size, in millions (default: the first cell's)")
     add = parser.add_argument_group("the experiments that search").add_argument
-    add("--settings", nargs="+", help="the rows of custom: each is some flags, in quotes")
+    add("--settings", nargs="+", help="rows of custom, ranking or benchmark: flags, in quotes")
     add("--train", help="train each result, with these flags of train_final.py")
     add("--table", help="look the results up in this table: see nasbench.py")
     add("--column", help="the table's column for curves and ranking (default: a test one)")
-    add("--repeats", type=int, default=10, help="trainings of evnas_protocol's best (default: 10)")
+    add(
+        "--repeats",
+        type=int,
+        help="trainings of evnas_protocol's best (10); benchmark's seeds (200)",
+    )
+    add("--algos", nargs="+", help="the rows of benchmark (default: all algorithms)")
     add("--sample", type=int, default=200, help="cells to rank (default: 200)")
     return parser
 
 
 def _start(argv: list[str], folder: Path | None = None, device: Settings | None = None) -> None:
     args, rest = _parser().parse_known_args(argv)
-    if not args.name or (args.name == "custom") != bool(args.settings):
-        raise UserError(f"name one of {', '.join(PLANS)}; --settings goes with custom")
+    if not args.name:
+        raise UserError(f"name one of {', '.join(PLANS)}")
+    if args.name not in ("ranking", "benchmark") and (args.name == "custom") != bool(args.settings):
+        raise UserError("custom needs --settings, which only ranking and benchmark take too")
     if (args.name == "compare") != bool(args.arch) or (
         args.params is not None and not (args.arch and args.params > 0)
     ):
         raise UserError("compare needs --arch; it alone takes that, and a --params above 0")
     seeded = any(word.partition("=")[0] == "--seed" for word in rest)
-    if seeded or min(*args.seeds or [0], args.repeats - 1, args.sample - 2) < 0:
+    if (
+        seeded
+        or min(
+            *args.seeds or [0], (1 if args.repeats is None else args.repeats) - 1, args.sample - 2
+        )
+        < 0
+    ):
         raise UserError("use --seeds of 0 or more, --repeats of 1 or more, --sample of 2 or more")
+    if args.name == "benchmark":
+        return benchmark.run(args, rest, _folder(args))
+    args.resume = args.resume or folder
     kind = Comparison if args.name == "compare" else Searches
     kind(args, rest, folder or _folder(args), device or {}).run(argv)
 
@@ -73,14 +92,24 @@ def _resume(folder: Path, more: list[str], device: Settings) -> None:
         _start([*before["arguments"], *more[more[:1] == [args.name] :]], folder, device)
 
 
+def _with_lone_flags_quoted(argv: Sequence[str]) -> list[str]:
+    """argparse would take a lone flag, such as "--race", for one of its own and not for a row."""
+    switches = {name for name, x in vars(SearchFlags()).items() if isinstance(x, bool)}
+    words: list[str] = []
+    among_rows = False
+    for word in argv:
+        is_switch = not switches.isdisjoint([word[2:], word.removeprefix("--no_")])
+        first = words[-1:] in (["--train"], ["--settings"])
+        quoted = word[:1] == "-" and (first or (among_rows and is_switch))
+        words.append(f" {word}" if quoted else word)
+        if word[:2] == "--" and " " not in word and not quoted:
+            among_rows = word == "--settings"
+    return words
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors():
-        # argparse would take a quoted lone flag, such as "--race", for one of its own.
-        argv = list(sys.argv[1:] if argv is None else argv)
-        argv = [
-            f" {x}" if n and argv[n - 1] in ("--train", "--settings") and x[:1] == "-" else x
-            for n, x in enumerate(argv)
-        ]
+        argv = _with_lone_flags_quoted(sys.argv[1:] if argv is None else argv)
         parser = Parser(None)
         parser.add_argument("--resume", type=lambda name: Path(name).expanduser().resolve())
         parser.add_argument("--gpu", type=int)

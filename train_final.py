@@ -5,6 +5,7 @@ NAS-Bench-201 cell, that benchmark's.
     python train_final.py --arch EvNAS_A --dataset shapes --init_channels 8 --layers 5 --epochs 5
 """
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -26,7 +27,7 @@ from runtime.spaces import DARTS, NB201, Blueprint, parse_cell, read_arch, space
 from runtime.training import Learner, Verdict, Work, backend_for, cosine
 from utils import say
 
-FEWEST_STEPS = 300  # with fewer, a training from scratch warns
+FEWEST_STEPS = 300  # of a training from scratch, unless --epochs asks for fewer
 
 
 @dataclass
@@ -109,12 +110,12 @@ class Trainer:
     def loss(self, drop_path_prob: float | Tensor, images: Tensor, labels: Tensor) -> Tensor:
         self.net.drop_path_prob = drop_path_prob if self.flags.drop_path_prob else 0.0
         logits, aux_logits = self.backend(images)  # which runs self.net
-        loss = self._cross_entropy(logits, labels)
+        loss = self.cross_entropy(logits, labels)
         if aux_logits is None:
             return loss
-        return loss + self.flags.auxiliary_weight * self._cross_entropy(aux_logits, labels)
+        return loss + self.flags.auxiliary_weight * self.cross_entropy(aux_logits, labels)
 
-    def _cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
         if self.present is not None:  # or the network would unlearn the others
             logits, labels = logits[:, self.present], torch.searchsorted(self.present, labels)
         return F.cross_entropy(logits, labels, label_smoothing=self.flags.label_smooth)
@@ -193,7 +194,11 @@ def run(kind: type[TrainFlags], given: Settings) -> dict[str, Any]:
         use = Use(space_of(parse_cell(flags.arch, "--arch")).name, folder.stored_splits())
         use.needs_val, use.channels = flags.keep == "best", flags.in_channels
         use.weights = trained
-        trainer = Trainer(flags, data := flags.load_data(device, use), device)
+        data = flags.load_data(device, use)
+        if "epochs" not in given and not (flags.resume or flags.weights):
+            steps = math.ceil(len(data.splits["train"]) / flags.batch_size)
+            flags.epochs = max(flags.epochs, math.ceil(FEWEST_STEPS / steps))
+        trainer = Trainer(flags, data, device)
         _describe(trainer)
         if trained:
             trained.transfer(trainer.net, data.spec.classes)
@@ -242,12 +247,6 @@ def _describe(trainer: Trainer) -> None:
     say(f"network: {params} parameters, {madds} multiply-adds")
     if trainer.flags.IMAGENET and trainer.sizes["madds"] > 600e6:
         say("note: that is over the mobile setting's 600 M multiply-adds")
-    steps = trainer.flags.epochs * len(trainer.learner.steps(trainer.images_an_epoch))
-    if steps < FEWEST_STEPS and not trainer.flags.weights:
-        say(
-            f"warning: {steps} steps are too few for most networks to learn; "
-            f"for {FEWEST_STEPS} or more, raise --epochs or lower --batch_size"
-        )
 
 
 def _report(line: dict[str, Any], epochs: int) -> None:

@@ -6,12 +6,13 @@ python train_search.py --preset fast --space nb201                    no trainin
 python train_search.py --preset demo                                  small, with no download
 """
 
+import inspect
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ from runtime.training import Learner, Work, backend_for, cosine
 from utils import Progress, UserError, say
 
 _FINAL_SIZE = ("final_channels", "final_layers", "final_num_cells")
+_PRESETS = ("paper", "authors", "fast", "own", "demo")
 _CALIBRATION_IMAGES = 64
 
 
@@ -41,8 +43,8 @@ def evnas(run: Search, ga: evolution.RandomSearch, fitness: Fitness) -> None:
         population = run.admit(ga.ask())
         training = fitness.train(population, generation)  # 3.2 and 3.3
         members = evaluate(run, fitness, population)  # 3.3
-        ga.tell(population, run.scores(members))
-        run.save(members, training)
+        chosen = ga.tell(population, run.scores(members))
+        run.save([members[n] for n in chosen], training)
 
 
 def nevonas(run: Search, nsga2: evolution.RandomSearch, fitness: Fitness) -> None:
@@ -57,6 +59,12 @@ def nevonas(run: Search, nsga2: evolution.RandomSearch, fitness: Fitness) -> Non
             members = evaluate(run, fitness, genes, len(parents))
         chosen = nsga2.tell(genes, run.scores(members))
         run.save([members[n] for n in chosen], training)
+
+
+def evolve(run: Search, algorithm: evolution.RandomSearch, fitness: Fitness) -> None:
+    """Any algorithm whose parents compete with their offspring has NEvoNAS's loop."""
+    replaces_all = type(algorithm).survivors is evolution.RandomSearch.survivors
+    (evnas if replaces_all else nevonas)(run, algorithm, fitness)
 
 
 def evaluate(run: Search, fitness: Fitness, genes: np.ndarray, parents: int = 0) -> list[Member]:
@@ -96,7 +104,7 @@ class Supernet(Fitness):
             measure = partial(self.count_correct, start=start, stop=stop)
             return utils.measure_each(measure, [alphas[n] for n in who], self.device, self.scoring)
 
-        with self._keeping_statistics():
+        with self.keeping_statistics():
             if self.flags.race:  # which is not in the papers
                 from search_extras import fitnesses
 
@@ -132,13 +140,7 @@ class Supernet(Fitness):
         work = Work(device, shape, dtype, gene_shape=self.space.gene_shape, bn=flags.bn)
         self.backend: Any = backend_for(self.net, work, flags.backend)
         self.learner = Learner(self.backend, self.loss, flags, self._try_scoring)
-        steps = self.learner.steps(len(self.train_images))
-        if len(steps) < flags.pop_size:
-            say(
-                f"warning: a generation has {len(steps)} batches for {flags.pop_size} individuals, "
-                "so some are never trained; lower --batch_size or --pop_size"
-            )
-        fixed = torch.cat(steps)[:_CALIBRATION_IMAGES]
+        fixed = torch.cat(self.learner.steps(len(self.train_images)))[:_CALIBRATION_IMAGES]
         self.calibration, _ = next(self.train_images.batches([fixed]))
         # With batch statistics the batch's size is part of the score, so it is the authors'.
         asked = flags.eval_batch_size or (1024 if flags.bn == "batch" else None)
@@ -149,7 +151,7 @@ class Supernet(Fitness):
         self.load_state_dict = self.learner.load_state_dict
 
     @contextmanager
-    def _keeping_statistics(self) -> Iterator[None]:
+    def keeping_statistics(self) -> Iterator[None]:
         statistics = [buffer.clone() for buffer in self.net.buffers()]
         yield
         for buffer, saved in zip(self.net.buffers(), statistics, strict=True):
@@ -157,7 +159,7 @@ class Supernet(Fitness):
 
     def _try_scoring(self) -> None:
         alpha = torch.zeros(self.space.gene_shape, device=self.device)
-        with self._keeping_statistics():
+        with self.keeping_statistics():
             self.count_correct(alpha, 0, min(self.size, len(self.valid_images)))
 
 
@@ -165,16 +167,18 @@ class Supernet(Fitness):
 class SearchFlags(RunFlags):
     """The defaults are the papers' own. Presets depart from them."""
 
-    algo: str = flag("evnas", "the search algorithm", choices=("evnas", "nevonas", "random"))
+    algo: str = flag("evnas", f"{', '.join(evolution.ALGORITHMS)}, regularized or surrogate")
     space: str = flag("darts", "the search space", choices=tuple(SPACES))
-    preset: str = flag("paper", "a set of defaults", choices=("paper", "fast", "own", "demo"))
-    fitness: Any = flag("supernet", "how to score a cell", choices=("supernet", "proxy"))
+    preset: str = flag("paper", "a set of defaults", choices=_PRESETS)
+    fitness: Any = flag("supernet", "how to score a cell: supernet, proxy or a column of --table")
     objectives: Any = flag(
         "accuracy", f"any of {', '.join(OBJECTIVES)}; accuracy stands for the fitness", many=True
     )
     generations: int = flag(50, "each is one epoch of the supernet", low=1, alias="epochs")
+    max_queries: int | None = flag(None, "stop when so many distinct cells are scored", low=1)
+    cutout: bool = flag(True, "blank a random square of each training image")
     pop_size: int = flag(50, "individuals a generation", low=2, high=10_000)
-    tsize: int | None = flag(None, "EvNAS's tournament size (default: pop_size / 5, or 2)", low=1)
+    tsize: int | None = flag(None, "a tournament's size (default: pop_size / 5, or 2)", low=1)
     mutate_rate: float = flag(0.1, "a row in EvNAS, a gene in NEvoNAS", low=0, high=1)
     no_crossover: bool = flag(False, "a child is one parent, mutated")
     knn: int = flag(5, "the neighbours that novelty is measured against", low=1)
@@ -209,9 +213,7 @@ class SearchFlags(RunFlags):
     OVERRIDES = [  # noqa: RUF012
         ({"preset": "own"}, {"algo": "nevonas"}),
         ({"preset": "own", **dict.fromkeys(_FINAL_SIZE), "table": None}, {"final_network": "any"}),
-        ({"algo": "evnas"}, {"cutout": True}),
-        ({"algo": "random"}, {"cutout": True}),
-        ({"algo": "nevonas"}, {"pop_size": 20, "mutate_rate": 0.2}),
+        ({"algo": "nevonas"}, {"pop_size": 20, "mutate_rate": 0.2, "cutout": False}),
         ({"algo": "nevonas"}, {"objectives": "accuracy novelty"}),
         ({"space": "nb201"}, {"nesterov": True}),
         ({"algo": "nevonas", "space": "nb201"}, {"batch_size": 256}),
@@ -233,23 +235,35 @@ class SearchFlags(RunFlags):
         ),
     ]
 
+    @classmethod
+    def resolve(cls, given: Settings, **facts: Any) -> Self:
+        if issubclass(evolution.ALGORITHMS.get(given.get("algo", ""), object), evolution.NSGA2):
+            facts["algo"] = "nevonas"  # whose settings a subclass gets
+        flags = super().resolve(given, **facts)
+        if not flags.extra():
+            return flags
+        from search_extras import settings
+
+        return super().resolve(settings.defaults(flags) | given, **facts)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.objectives = words(self.objectives or [])
         usual = SPACES[self.space].primitives
         self.primitives = words(usual if self.primitives is None else self.primitives)
-        self.tsize = self.tsize or max(2, self.pop_size // 5)
+        self.tsize = self.tsize or max(2, self.pop_size // (2 if self.algo == "regularized" else 5))
         if self.tsize > self.pop_size:
             raise UserError(f"--tsize {self.tsize} is larger than --pop_size {self.pop_size}")
         if self.train_portion >= 1:
             raise UserError("--train_portion must be below 1, to leave images to validate")
-        if self.algo == "evnas" and len(self.objectives) > 1:
+        kind = evolution.ALGORITHMS.get(self.algo, object)
+        if issubclass(kind, evolution.GeneticAlgorithm) and len(self.objectives) > 1:
             raise UserError("EvNAS has one objective; use --algo nevonas for a front of several")
         if not set(self.primitives) - {"none"}:
             raise UserError("--primitives needs an operation other than none")
         if extra := self.extra():
             utils.need("search_extras/", f"--{extra}")
-            from search_extras.search import check, start_from
+            from search_extras.settings import check, start_from
 
             check(self)
             self.start_from = self.start_from and start_from(self)
@@ -259,16 +273,15 @@ class SearchFlags(RunFlags):
 
     def extra(self) -> str | None:
         """The first setting that goes beyond the papers' search."""
-        if self.fitness != "supernet":
-            return "fitness"
-        if not self.objectives or not set(self.objectives) <= {"accuracy", "novelty"}:
-            return "objectives"
-        names = "race", "max_params", "max_madds", "start_from", "finalists", "table"
-        return next((name for name in names if getattr(self, name)), None)
+        beyond = {"algo": self.algo not in evolution.ALGORITHMS, "preset": self.preset == "authors"}
+        beyond["fitness"] = self.fitness != "supernet"
+        beyond["objectives"] = not set() < set(self.objectives) <= {"accuracy", "novelty"}
+        names = "race max_params max_madds max_queries start_from finalists table".split()
+        return next((x for x in (*beyond, *names) if beyond.get(x, getattr(self, x))), None)
 
     @property
     def needs_images(self) -> bool:
-        return self.finalists > 0 or not callable(self.chosen_fitness)
+        return self.finalists > 0 or self.chosen_fitness in ("supernet", "proxy")
 
     @property
     def chosen_fitness(self) -> Any:
@@ -307,26 +320,47 @@ class SearchFlags(RunFlags):
         return settings | {name: size for name, size in final.items() if size}
 
     def load_data(self, device: torch.device, stored: Any = None) -> datasets.Data:
+        if self.preset == "authors" and not stored:
+            from search_extras import authors
+
+            stored = authors.splits(self)
         use = datasets.Use(self.space, stored, self.train_portion, full_size=self.chooses_network)
         return datasets.load(self, device, use)
 
 
 def make_algorithm(flags: SearchFlags) -> evolution.RandomSearch:
+    if not (kind := evolution.ALGORITHMS.get(flags.algo)):
+        from search_extras.algorithms import ALGORITHMS
+
+        kind = ALGORITHMS[flags.algo]
+    offered = vars(flags) | {"crossover": not flags.no_crossover, "fitness": flags.chosen_fitness}
+    names = list(inspect.signature(kind).parameters)[3:]
     common = flags.search_space.gene_shape, flags.pop_size, np.random.default_rng(flags.seed)
-    breeding = flags.mutate_rate, not flags.no_crossover
-    if flags.algo == "evnas":
-        return evolution.GeneticAlgorithm(*common, flags.tsize, *breeding)
-    if flags.algo == "nevonas":
-        return evolution.NSGA2(*common, *breeding)
-    return evolution.RandomSearch(*common)
+    return kind(*common, **{name: offered[name] for name in names if name in offered})
 
 
 def make_fitness(flags: SearchFlags, data: Any, device: torch.device) -> Fitness:
-    if flags.chosen_fitness == "supernet":
-        return Supernet(flags, data, device)
+    supernet = Supernet(flags, data, device) if flags.chosen_fitness == "supernet" else None
+    if supernet and flags.preset != "authors":
+        return supernet
     from search_extras import fitnesses
 
-    return fitnesses.make(flags, data, device)
+    return fitnesses.make(flags, data, device, supernet)
+
+
+def _give_everyone_a_batch(flags: SearchFlags, images: int, may_lower: bool) -> None:
+    """The round robin would leave some individuals untrained in a generation of fewer batches."""
+    least, most = 2 * flags.accumulate, images // flags.pop_size
+    if (images - least) // flags.batch_size + 1 >= flags.pop_size:
+        return
+    if not may_lower or most < least:
+        advice = f"--batch_size to {most}, or " if most >= least else ""
+        raise UserError(
+            f"{images} training images give fewer batches than there are individuals, so some "
+            f"would never train: lower {advice}--pop_size"
+        )
+    flags.batch_size = most
+    say(f"batches of {most} images, so that each of the {flags.pop_size} individuals has one")
 
 
 def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
@@ -345,6 +379,8 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
     device = utils.choose_device(flags.gpu, flags.device)
     with utils.running(device):
         data = flags.load_data(device, folder.stored_splits()) if flags.needs_images else None
+        if data and flags.chosen_fitness == "supernet" and not flags.resume:
+            _give_everyone_a_batch(flags, len(data.splits["train"]), "batch_size" not in given)
         algorithm, fitness = make_algorithm(flags), make_fitness(flags, data, device)
         if flags.extra():
             from search_extras.search import ExtendedSearch
@@ -353,7 +389,6 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
         else:
             run = Search(flags, algorithm, fitness, data, folder)
         with run.opened():
-            evolve = evnas if flags.algo in ("evnas", "random") else nevonas
             evolve(run, algorithm, fitness)
             result = run.conclude()  # the elite, or NEvoNAS's front
     run.report(result)

@@ -132,11 +132,18 @@ def _diversity(population: _Records) -> float:
 def draw_search(history: _Records, path: str | Path) -> None:
     """Fitness, and the mean dissimilarity between members, by generation."""
     populations = [line["population"] for line in history]
-    fitness = np.array([[member["fitness"] for member in members] for members in populations])
-    fitness = np.ma.masked_invalid(fitness)  # cells that are ruled out
+    scores = [np.array([member["fitness"] for member in x], float) for x in populations]
+    fitness = [
+        x[np.isfinite(x)] if np.isfinite(x).any() else x[:1] for x in scores
+    ]  # not ruled out
     figure = _figure(9, 3.2)
     left, right = figure.subplots(1, 2)
-    _plot(left, "generation", "fitness", {"best": fitness.max(1), "mean": fitness.mean(1)})
+    _plot(
+        left,
+        "generation",
+        "fitness",
+        {"best": [*map(max, fitness)], "mean": [*map(np.mean, fitness)]},
+    )
     diversity = list(map(_diversity, populations))
     _plot(right, "generation", "diversity (mean dissimilarity)", {"": diversity})
     right.set_ylim(0, 1)
@@ -151,7 +158,7 @@ def draw_front(population: _Records, front: _Records, path: str | Path) -> None:
         label, unit = _MEASURES.get(name, (name, 1))
         others, points = (
             np.array([(member[name] / unit, member["fitness"]) for member in members])
-            for members in (population, front)
+            for members in (map(Member.read, population), map(Member.read, front))
         )
         axes.plot(*others.T, "kx", label="population", markersize=5)
         axes.plot(*points.T, "C0o", label="front", markersize=10, fillstyle="none")
@@ -198,11 +205,21 @@ def draw_confusion(confusion: list[list[int]], classes: list[str], path: str | P
     _save(figure, path)
 
 
-def draw_comparison(runs: dict[str, list[list[float]]], y_label: str, path: str | Path) -> None:
-    """Like the EvNAS paper's Figure 6: each setting's mean ± deviation, by generation."""
+def draw_comparison(
+    runs: dict[str, Any], y_label: str, path: str | Path, x_label: str = "generation"
+) -> None:
+    """Like the EvNAS paper's Figure 6: each setting's mean ± deviation."""
     figure = _figure(8, 4.5)
     axes = figure.subplots()
-    _plot(axes, "generation", y_label, {name: np.mean(seeds, 0) for name, seeds in runs.items()})
+    # Under a budget of queries, a search that has ended keeps its last value.
+    runs = {
+        name: [curve + curve[-1:] * (max(map(len, seeds)) - len(curve)) for curve in seeds]
+        for name, seeds in runs.items()
+    }
+    _plot(axes, x_label, y_label, {name: np.mean(seeds, 0) for name, seeds in runs.items()})
+    if "regret" in y_label:
+        axes.set_yscale("symlog", linthresh=0.1)
+        axes.set_ylim(bottom=0)
     for seeds, (_, colour) in zip(runs.values(), itertools.cycle(_STYLES)):
         mean, deviation = np.mean(seeds, 0), np.std(seeds, 0, ddof=min(1, len(seeds) - 1))
         steps = range(1, len(mean) + 1)
@@ -239,7 +256,11 @@ def _draw_runs(folders: list[str], path: str) -> None:
         raise UserError("one picture compares searches, or trainings, but not both")
 
     def best(line: dict[str, Any]) -> float:
-        return max(m["fitness"] for m in line["population"]) if searches[0] else line["top1"]
+        return (
+            max(Member.read(m)["fitness"] for m in line["population"])
+            if searches[0]
+            else line["top1"]
+        )
 
     curves: Any = {folder: [*map(best, history)] for folder, history in histories.items()}
     labels = ("generation", "best fitness") if searches[0] else ("epoch", "test top-1 (%)")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import utils
-from backends import check, threads
+from backends import check, probes, threads
 from backends.cpu import Cpu
 from backends.cuda import Cuda
 from runtime.training import Backend, Verdict, Work
@@ -57,7 +57,10 @@ def _failures(kind: type[Cpu], net: nn.Module, work: Work) -> set[str]:
 
 def _fault(kind: type[Cpu], net: nn.Module, work: Work) -> str | None:
     """All processes must take the same path, so a fault in one counts for all."""
-    fault = check.fault(kind, net.to(work.device), work)
+    faults = (
+        check.fault(kind, *one) for one in probes.of(net.to(work.device), work, {*kind.PARTS})
+    )
+    fault = next(filter(None, faults), None)
     # Reading the sum also raises if the fault has left the GPU unusable.
     if utils.total(torch.tensor(float(fault is not None), device=work.device)):
         return fault or "in another process"

@@ -6,6 +6,7 @@ out, and an operation's mixing weight rides on its last BN, which adds straight 
 
 import ctypes
 import functools
+import inspect
 import platform
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -14,9 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backends import folded, kernels, plan
+import model_search
+from backends import folded, kernels, known, plan
 from backends.plan import Kind, Plan
-from runtime.training import Backend, Scorer, Work
+from model_search import MixedNodes
+from runtime.training import Backend, Learner, Scorer, Work
 from utils import say
 
 _CHAINS = ("sep", "dil", "conv")
@@ -38,16 +41,44 @@ class Cpu(Backend):
 
     def __init__(self, net: nn.Module, work: Work) -> None:
         super().__init__(net, work)
+        if work.device.type == "cpu":
+            _keep_freed_memory()
+        self.learners: list[Learner] = []
+        self.survey()
+
+    def survey(self) -> None:
+        """Find what it may stand in for. The rest has been changed, and runs as it is written."""
+        net, step = self.net, self._other_code()
+        self.watch, self.step_before = known.Watch(net, *step), step
+        changed = [module for module in net.modules() if not known.is_intact(module)]
+        self.edits = {type(module).__name__ for module in changed}
+        # A scorer keeps the mixing weights that it first gets, as nothing known changes them.
+        self.folds = not any(isinstance(x, MixedNodes) for one in changed for x in one.modules())
+        self.edits |= {getattr(x, "__name__", "the step") for x in step if not known.is_known(x)}
+        self.whole = not changed
         self.plans = plan.plans(net)
         self.parts: dict[nn.Module, Callable[..., Any]] = {
             cell: functools.partial(_mix, one) for cell, one in self.plans.items()
         }
-        if work.device.type == "cpu":
-            _keep_freed_memory()
+        if self.work.device.type == "cpu":
             chains = (op for op in net.modules() if plan.kind(op) in _CHAINS)
             self.parts |= {op: functools.partial(_chain, op, plan.kind(op)) for op in chains}
             bns = (bn for bn in net.modules() if type(bn) is nn.BatchNorm2d and plan.is_usual(bn))
             self.parts |= {bn: functools.partial(_normalise, bn=bn) for bn in bns}
+        if (new := self.edits - self.work.verdict.checked) and not self.work.trial:
+            say(f"new, edited or hooked code runs as it is written: {', '.join(sorted(new))}")
+            self.work.verdict.checked |= new
+
+    def _other_code(self) -> list[Any]:
+        """What a recording would hold beside the network's code."""
+        code = [x for learner in self.learners for x in _code_of_step(learner)]
+        return [inspect.unwrap(model_search.calibrate), *code] if self.learners else []
+
+    def is_as_known(self) -> bool:
+        """Of the whole network and its training step, now."""
+        if self._other_code() != self.step_before or self.watch.has_changed():
+            self.survey()
+        return not self.edits and not known.everything_is_hooked()
 
     def in_use(self) -> list[str]:
         in_c = self.work.device.type == "cpu" and self.work.dtype == torch.float32
@@ -62,14 +93,32 @@ class Cpu(Backend):
         return function
 
     def network(self) -> nn.Module:
-        return plan.twin(self.net, self.parts)
+        self.is_as_known()
+        return self.net if known.everything_is_hooked() else plan.twin(self.net, self.parts)
 
     def scorer(self, alpha: Tensor, calibration: Tensor) -> Scorer:
-        if self.work.bn == "batch":  # which cannot be folded
+        self.is_as_known()
+        if self.work.bn == "batch" or not self.folds or known.everything_is_hooked():
             return super().scorer(alpha, calibration)
         self.settle_bn(alpha, calibration)
         twin = folded.fold(self.net, self.plans)
         return lambda images: twin(images, alpha)
+
+
+def _code_of_step(learner: Learner) -> list[Any]:
+    """The classes and functions that a step runs, beside the network's."""
+    optimizer, owner = learner.optimizer, getattr(learner.loss, "__self__", None)
+    code = [type(learner), learner.loss, getattr(owner, "cross_entropy", Learner)]
+    code += [] if type(optimizer) is torch.optim.SGD else [optimizer]
+    code += [
+        vars(learner)[name] for name in ("step", "backward", "update") if name in vars(learner)
+    ]
+    code += [*optimizer._optimizer_step_pre_hooks.values()]
+    code += [*optimizer._optimizer_step_post_hooks.values()]
+    for p in learner.parameters:
+        if p._backward_hooks or p._post_accumulate_grad_hooks:
+            code += [*(p._backward_hooks or p._post_accumulate_grad_hooks).values()]
+    return [getattr(x, "__func__", getattr(x, "func", x)) for x in code]  # of methods and partials
 
 
 def _mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:

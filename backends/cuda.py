@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import utils
-from backends import folded, merged, plan, replay
+from backends import folded, known, merged, plan, replay
 from backends.cpu import Cpu
 from runtime.training import Learner, Scorer, Work
 
@@ -34,24 +34,29 @@ class Cuda(Cpu):
 
     def __init__(self, net: nn.Module, work: Work) -> None:
         super().__init__(net, work)
-        self.standard = bool(self.plans) and all(one.space for one in self.plans.values())
-        self.records = _GRAPHS not in work.verdict.failed
-        self.merges = self.standard and _MERGED not in work.verdict.failed
-        suits = self.standard and work.dtype != torch.float32 and work.bn != "batch"
-        # On older GPUs, Triton uses no tensor cores and spills registers.
-        suits = suits and torch.cuda.get_device_capability(work.device) >= (8, 0)
-        self.fuses = suits and _TRITON not in work.verdict.failed
         # Folded BN subtracts large numbers, for which bfloat16 has too few digits.
         self.scoring = work if work.dtype == torch.float32 else replace(work, dtype=torch.float16)
         self.settle, self.by_torch = self.replayed(self._calibrate), self.replayed(self._by_torch)
         self.prepare = self.replayed(self._prepare)
+
+    def survey(self) -> None:
+        super().survey()
+        work = self.work
+        standard = self.whole and bool(self.plans) and all(one.space for one in self.plans.values())
+        self.records = _GRAPHS not in work.verdict.failed and not self.edits
+        self.merges = standard and _MERGED not in work.verdict.failed
+        suits = standard and work.dtype != torch.float32 and work.bn != "batch"
+        # On older GPUs, Triton uses no tensor cores and spills registers.
+        suits = suits and torch.cuda.get_device_capability(work.device) >= (8, 0)
+        self.fuses = suits and _TRITON not in work.verdict.failed
 
     def in_use(self) -> list[str]:
         used = {_GRAPHS: self.records, _MERGED: self.merges, _TRITON: self.fuses}
         return super().in_use() + [part for part in used if used[part]]
 
     def network(self) -> nn.Module:
-        if not self.merges:
+        self.is_as_known()
+        if not self.merges or known.everything_is_hooked():
             return super().network()
         # Only calibration, which has no gradients, and --bn running need the running statistics.
         one = merged.Pass(tracks=self.work.bn == "running" or not torch.is_grad_enabled())
@@ -62,7 +67,8 @@ class Cuda(Cpu):
         return plan.twin(self.net, parts)
 
     def scorer(self, alpha: Tensor, calibration: Tensor) -> Scorer:
-        if not self.fuses:
+        self.is_as_known()
+        if not self.fuses or known.everything_is_hooked():
             settle = self.settle if self.work.bn == "frozen" else self.settle_bn
             settle(alpha, calibration)
             return lambda images: self.by_torch(images, alpha)
@@ -91,7 +97,7 @@ class Cuda(Cpu):
     def _by_torch(self, images: Tensor, alpha: Tensor) -> Tensor:
         """Folding is part of the recording, which therefore serves every candidate."""
         with self.scoring.autocast():
-            if self.work.bn == "batch":
+            if self.work.bn == "batch" or not self.folds or known.everything_is_hooked():
                 return self(images, alpha)
             return folded.fold(self.net.eval(), self.plans)(images, alpha)
 
@@ -102,10 +108,14 @@ class Cuda(Cpu):
         """A graph keeps its memory. So that what else the run needs is known to fit beside it,
         the rehearsal follows at once, and not at the end of an epoch.
         """
+        self.learners.append(learner)
+        self.survey()
         recorded = self._whole(learner) if learner.processes == 1 else self._first_half(learner)
         calls = itertools.count(1)
 
         def step(*arguments: Any) -> Tensor:
+            if not self.is_as_known():  # a replay runs no Python
+                return learner.step(*arguments)
             loss = recorded(*arguments)
             if next(calls) == self.calls_to_replay and rehearsal:
                 for _ in range(self.calls_to_replay):
@@ -139,7 +149,15 @@ class Cuda(Cpu):
         return step
 
     def replayed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return replay.Replayed(function, self._cannot_record) if self.records else function
+        if not self.records:
+            return function
+        recorded = replay.Replayed(function, self._cannot_record)
+
+        def call(*arguments: Any) -> Any:
+            changed = self.edits or known.everything_is_hooked()
+            return (function if changed else recorded)(*arguments)
+
+        return call
 
     def _cannot_record(self, error: Exception) -> None:
         if self.work.trial:

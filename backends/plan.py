@@ -1,15 +1,17 @@
 """What the back ends know about a network: the kind of each operation, found by its exact type.
 
-Whatever is not known here is "other", and runs as the module it is.
+Whatever is not known here, or has been changed, is "other", and runs as the module it is.
 """
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 import operations
+from backends import known
 from model_search import MixedNodes
 
 Kind = Literal[
@@ -34,7 +36,7 @@ _STANDARD = {
 
 def is_usual(layer: nn.Module) -> bool:
     """Whether a layer inside an operation is one that a back end may do in its own way."""
-    if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks:
+    if not known.is_intact(layer):
         return False
     if type(layer) is nn.BatchNorm2d:
         return layer.track_running_stats and layer.momentum is not None
@@ -44,6 +46,8 @@ def is_usual(layer: nn.Module) -> bool:
 
 
 def kind(op: nn.Module) -> Kind:
+    if not known.is_intact(op):
+        return "other"
     if type(op) is nn.MaxPool2d:
         window = op.kernel_size, op.padding, op.dilation, op.ceil_mode
         return "max" if window == (3, 1, 1, False) else "other"
@@ -105,7 +109,15 @@ def _size(op: Op) -> int:
 
 
 def plans(net: nn.Module) -> dict[nn.Module, Plan]:
-    return {cell: Plan(cell) for cell in net.modules() if isinstance(cell, MixedNodes)}
+    """For the cells whose mixing is as it is known here."""
+    cells = (cell for cell in net.modules() if isinstance(cell, MixedNodes))
+    return {cell: Plan(cell) for cell in cells if _mixes_as_known(cell)}
+
+
+def _mixes_as_known(cell: MixedNodes) -> bool:
+    zeros = (op for op in cell._ops.modules() if type(op) is operations.Zero)
+    own = all(getattr(type(cell), x) is vars(MixedNodes).get(x) for x in ("mix", "operations"))
+    return own and known.is_known(MixedNodes) and all(map(known.is_intact, [*cell._ops, *zeros]))
 
 
 def linear(mean: Tensor, variance: Tensor, eps: float, weight: Any = 1.0) -> tuple[Tensor, Tensor]:
@@ -120,7 +132,7 @@ def twin(module: nn.Module, parts: Parts) -> Any:
     A part stands in for a supernet cell's `mix`, or for any other module's `forward`. The rest of
     the pass is the definition's own code, and the original is left as it is.
     """
-    if module not in parts and not module._modules:
+    if (module not in parts and not module._modules) or known.is_tapped(module):
         return module
     other: Any = copy.copy(module)
     if module in parts and not isinstance(module, MixedNodes):
@@ -132,4 +144,14 @@ def twin(module: nn.Module, parts: Parts) -> Any:
         name: child if child is None or (module in parts and name == "_ops") else twin(child, parts)
         for name, child in module._modules.items()
     }
+    if not known.is_known(type(module)):
+        other.forward = partial(_forward_and_keep, module, other)
     return other
+
+
+def _forward_and_keep(module: nn.Module, twin: nn.Module, *arguments: Any, **more: Any) -> Any:
+    """An edited `forward` may set attributes, which belong to the original."""
+    output = type(module).forward(twin, *arguments, **more)
+    ours = "_modules", "forward", "mix"
+    vars(module).update({name: x for name, x in vars(twin).items() if name not in ours})
+    return output

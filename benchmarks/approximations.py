@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import train_search
 import utils
 from experiments.ranking import kendall_tau
-from runtime import run_folder
+from runtime import resuming, run_folder
 from search_extras import fitnesses
 from train_search import SearchFlags
 
@@ -51,7 +51,7 @@ def main():
     parser.add_argument("--cells", type=int, default=80)
     parser.add_argument("--races", type=int, default=200)
     args = parser.parse_args()
-    given, run = {"resume": args.run, "precision": "float32"}, run_folder.open_run(Path(args.run))
+    given, run = {"resume": args.run, "precision": "float32"}, resuming.open_run(Path(args.run))
     flags = run_folder.resumed_flags(SearchFlags, "train_search", given)
     device, rng = utils.choose_device(flags.gpu, flags.device), np.random.default_rng(0)
     data = flags.load_data(device, run.splits(flags))

@@ -1,5 +1,6 @@
 """The papers' experiments: searches with several settings, whose cells are looked up or trained."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,9 @@ import nasbench
 import utils
 from experiments import ranking, series
 from runtime.flags import Settings
-from runtime.run_folder import open_run, read_history
+from runtime.resuming import open_run
+from runtime.run_folder import read_history
+from runtime.searches import Member, living
 from train_final import train
 from train_search import SearchFlags, search
 from utils import UserError
@@ -53,6 +56,7 @@ PLANS = {
     "custom": _Plan({}),
     "ranking": _Plan({"ranking": {}}, seeds=(18,)),
     "compare": _Plan({}),
+    "benchmark": _Plan({}),
 }
 
 
@@ -64,14 +68,14 @@ class Searches(series.Experiment):
         self.plan = PLANS[args.name]
         given = SearchFlags.parse(None, rest)
         common = self.plan.defaults | given
-        rows = self.plan.rows or {
-            text.strip() or "defaults": series.quoted_flags(SearchFlags, text, "--settings")
-            for text in args.settings
-        }
+        rows = series.custom_rows(args.settings) if args.settings else self.plan.rows
         if args.name == "nb201" and "dataset" not in common and common.get("preset") != "demo":
             names = ("cifar10", *_COLUMNS)
             rows = {f"{row} on {x}": rows[row] | {"dataset": x} for row in rows for x in names}
         self.rows = {label: common | row for label, row in rows.items()}
+        for row in self.rows.values():
+            if row.get("fitness") not in (None, "supernet", "proxy"):
+                row.setdefault("table", args.table)
         self.flags = {label: SearchFlags.resolve(row) for label, row in self.rows.items()}
         self.table = nasbench.Table(args.table) if args.table else None
         if self.table:
@@ -86,11 +90,17 @@ class Searches(series.Experiment):
     def _search(self, label: str, seed: int) -> Settings:
         folder = self.path(label, seed)
         result = self.once(search, folder, self.settings(label, seed))
-        history = read_history(folder)
-        fittest = [max(line["population"], key=lambda x: x["fitness"]) for line in history]
-        curve = [member["fitness"] for member in fittest]
+        # The pick so far, among cells that could be returned. The last is the one that was.
+        picks: list[Member] = []
+        for line in read_history(folder)[:-1]:
+            members = list(map(Member.read, line["population"]))
+            if self.flags[label].chosen_fitness != "supernet":  # whose scores do not compare
+                members += picks[-1:]
+            picks.append(max(living(members) or members, key=lambda member: member["fitness"]))
+        picks.append(Member.read(result))
+        curve = [member["fitness"] for member in picks]
         if self.table:
-            curve = [self.table.accuracy(x["genotype"], self._column(label)) for x in fittest]
+            curve = [self.table.accuracy(x.genotype, self._column(label)) for x in picks]
         self.curves.setdefault(label, []).append(curve)
         return result
 
@@ -138,7 +148,9 @@ class Searches(series.Experiment):
         earlier = (utils.read_json(path)["arch"] for path in self.folder.glob("best/*/config.json"))
         # An added seed may have found a better cell than the one whose trainings are in best/.
         name = "best" if {*earlier} <= {best["cell"]} else f"best-of-seed{best['seed']}"
-        for seed in range(max(self.seeds) + 1, max(self.seeds) + 1 + self.args.repeats):  # all new
+        for seed in range(
+            max(self.seeds) + 1, max(self.seeds) + 1 + (self.args.repeats or 10)
+        ):  # all new
             figures = self._train(
                 label, found[best["seed"]], self.folder / name / f"seed{seed}", seed
             )
@@ -155,19 +167,20 @@ class Searches(series.Experiment):
 
     def ranking(self) -> None:
         assert self.table
-        (label,), cells = self.rows, self.table.cells()
+        cells = self.table.cells()
         drawn = np.random.default_rng(0).permutation(len(cells))[: self.args.sample]
         cells = [cells[n] for n in drawn]
-        truth = np.array([self.table.accuracy(cell, self._column(label)) for cell in cells])
-        for seed in self.seeds:
+        for seed, label in itertools.product(self.seeds, self.rows):
+            truth = np.array([self.table.accuracy(cell, self._column(label)) for cell in cells])
             settings = self.settings(label, seed) | {"race": False} | self.device
-            folder = self.path(label, seed)
-            flags, run = SearchFlags.resolve(settings), None
+            folder, run = self.path(label, seed), None
+            flags = SearchFlags.resolve(settings)
             if flags.fitness == "supernet":  # it is the fitness as a search leaves it
                 self.once(search, folder, settings)
                 run = open_run(folder)
-            for name, taus in ranking.compare(
-                *ranking.fitness_and_size(flags, run, cells), truth
-            ).items():
-                figures = dict(zip(("tau", "95 % from", "to"), taus, strict=True))
-                self.record(f"{name}, {len(cells)} cells", seed, "", figures)
+                flags.batch_size = run.config["batch_size"]
+            taus = ranking.compare(*ranking.fitness_and_size(flags, run, cells), truth)
+            row = f"{label}: " if self.args.settings else ""
+            for name, values in taus.items():
+                figures = dict(zip(("tau", "95 % from", "to"), values, strict=True))
+                self.record(f"{row}{name}, {len(cells)} cells", seed, "", figures)

@@ -11,16 +11,22 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+import evolution
 import utils
 import visualize
+from backends import known
 from loading import catalogs, formats
 from loading.inheritance import Earlier
-from runtime import run_folder
+from runtime import resuming, run_folder
 from runtime.flags import DataFlags, RunFlags, Settings
 from train_final import TrainFlags
+from train_search import SearchFlags
 from utils import DeadEnd, UserError, say
 
 Rows = dict[str, list[dict[str, float]]]  # for each label, each run's figures
+_DECIDING_FILES = """genotypes operations model_search model evolution novelty train_search
+    train_final""".split()
+_DECIDING_FOLDERS = "runtime", "search_extras", "networks", "loading"
 _LEGEND = {
     "fitness": "the result's score in its own search, which is no trained accuracy",
     "search (min)": "the time spent on the search's generations",
@@ -53,6 +59,23 @@ def quoted_flags(kind: type[RunFlags], text: str, option: str) -> Settings:
         hint = "; use --seeds" if name == "seed" else ""
         raise UserError(f"{option} cannot have --{name}, which the experiment sets{hint}")
     return settings
+
+
+def custom_rows(texts: list[str]) -> dict[str, Settings]:
+    return {x.strip() or "defaults": quoted_flags(SearchFlags, x, "--settings") for x in texts}
+
+
+def _digest_of_code() -> str:
+    """Of all that a result depends on, with any algorithm from elsewhere. Comments are free."""
+    root = Path(utils.__file__).parent
+    scripts = [root / f"{name}.py" for name in _DECIDING_FILES]
+    folders = [path for name in _DECIDING_FOLDERS for path in sorted(root.glob(f"{name}/*.py"))]
+    classes = sorted(
+        known.digest(kind)
+        for kind in evolution.ALGORITHMS.values()
+        if kind.__module__ != evolution.__name__
+    )
+    return "".join([known.digest_of(scripts + folders), *classes])
 
 
 class _Both(io.StringIO):
@@ -127,9 +150,24 @@ class Experiment:
             if earlier and not flags.named_set and flags.dataset not in checked:
                 checked.add(flags.dataset)
                 catalogs.path_of(flags)
-                if not Earlier(run_folder.open_run(earlier[0]), flags).same_data:
+                if not Earlier(resuming.open_run(earlier[0]), flags).same_data:
                     changed = f"the data has changed since the run in {earlier[0]} began"
                     raise DeadEnd(f"{changed}: choose another --save folder")
+
+    def _code(self) -> Settings:
+        """The digest of today's code, and the runs that other code has made."""
+        digest, stale = _digest_of_code(), self.before.get("runs_of_other_code", [])
+        if self.before.get("code") != digest:
+            begun = (path.parent for path in self.folder.rglob("checkpoint.pt"))
+            stale = sorted(path.relative_to(self.folder).as_posix() for path in begun)
+        if stale and not self.args.resume:
+            raise DeadEnd(
+                f"the code has changed since the runs in {self.folder} were made: choose another "
+                "--save folder, or keep them, marked as such, with --resume"
+            )
+        if stale:
+            self.remarks.append(f"Not made by today's code: {markdown(', '.join(stale))}.")
+        return {"code": digest, "runs_of_other_code": stale}
 
     def _check_plan(self) -> None:
         """It may have gained rows at its end, and may run on another device."""
@@ -152,7 +190,7 @@ class Experiment:
         legend = "".join(
             f"\n- {markdown(x)}: {_LEGEND[x]}" for x in dict.fromkeys(names) if x in _LEGEND
         )
-        table = f"{_tabulate(self.figures)}{legend}\n" + "".join(
+        table = f"{tabulate(self.figures)}{legend}\n" + "".join(
             f"\n{line}\n" for line in self.remarks
         )
         utils.write_atomically(self.folder / "table.md", table.encode())
@@ -165,14 +203,10 @@ class Experiment:
         plan = {"name": self.args.name, "rows": self.rows, "training": self.training}
         if self.before:
             self._check_plan()
-        try:
-            self._check_data()
-        except DeadEnd:
-            raise
-        except UserError as error:  # finished runs can still be tabulated
-            say(f"warning: cannot tell whether the data has changed ({error})")
+        self._check_data()
+        code = self._code()
         command = {"arguments": list(argv), "directory": str(Path.cwd())}
-        content = {"plan": plan, "seeds": self.seeds} | command
+        content = {"plan": plan, "seeds": self.seeds} | code | command
         run_folder.write_json(self.folder / "experiment.json", content)
         try:
             self.measure()
@@ -200,8 +234,8 @@ def markdown(text: str) -> str:
     return re.sub(r"[\\`*<>\[\]|$&~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
 
 
-def _tabulate(rows: Rows) -> str:
-    """As Markdown. The deviation is the sample's, with n - 1."""
+def entries(rows: Rows) -> list[list[str]]:
+    """A header, and each row's mean ± deviation. That is the sample's, with n - 1."""
     columns = list(dict.fromkeys(name for runs in rows.values() for run in runs for name in run))
 
     def entry(name: str, values: list[float]) -> str:
@@ -210,8 +244,13 @@ def _tabulate(rows: Rows) -> str:
         deviation = f" ± {np.std(values, ddof=1):.2f}" if len(values) > 1 else ""
         return f"{np.mean(values):.2f}{deviation}" if values else ""
 
-    lines = [["", "runs", *map(markdown, columns)], ["---"] * (2 + len(columns))]
+    lines = [["", "runs", *columns]]
     for label, runs in rows.items():
-        entries = [entry(name, [run[name] for run in runs if name in run]) for name in columns]
-        lines.append([markdown(label), str(len(runs)), *entries])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        figures = [entry(name, [run[name] for run in runs if name in run]) for name in columns]
+        lines.append([label, str(len(runs)), *figures])
+    return lines
+
+
+def tabulate(rows: Rows) -> str:
+    header, *lines = ([*map(markdown, line)] for line in entries(rows))
+    return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))

@@ -11,7 +11,7 @@ import numpy as np
 from loading import catalogs, groups, leaks, naming, stored
 from runtime.datasets import Catalog, Source
 from runtime.flags import DataFlags, Settings
-from runtime.run_folder import Run, open_run
+from runtime.resuming import Run, open_run
 from utils import UserError
 
 _DECIDING = ("max_images", "groups", "train_portion", "keep")  # the settings that splits follow

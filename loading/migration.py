@@ -42,7 +42,8 @@ from runtime import datasets
 from runtime.batches import Spec
 from runtime.datasets import Catalog, Source, first_of_each_class, shuffled
 from runtime.flags import DataFlags, Settings
-from runtime.run_folder import FORMAT, Run
+from runtime.resuming import Run
+from runtime.run_folder import FORMAT
 from utils import UserError
 
 # What a run did if its files lack a setting, because its release had none.
@@ -69,6 +70,10 @@ class ReleasedRun(Run):
         state = {k: x for k, x in self.released.checkpoint.items() if k != "leaves_out_seen"}
         identity = state.get("identity", {}).items()
         state["identity"] = {k: x for k, x in identity if k not in (*_RULES, "data_fingerprint")}
+        if "arrays" in state.get("algorithm", {}):  # a search's
+            lists, rng = state["algorithm"]["arrays"].items(), state["algorithm"]["rng"]
+            state["algorithm"] = {k: ["array", x, "f8", np.shape(x)] for k, x in lists if x}
+            state["algorithm"]["rng"] = ["generator", rng]
         if "data" in state:  # a training's
             state["data"] = {k: x for k, x in (_LACKING | state["data"]).items() if k not in _RULES}
             state = {"seen": None, "drawn": True} | state | {"spec": state["spec"] | _DECODING}

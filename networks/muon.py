@@ -1,5 +1,6 @@
 """The optimiser of --orthogonal."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,19 +16,19 @@ def orthogonalise(sgd: torch.optim.SGD, net: nn.Module) -> None:
     weights, so holding it fixed makes the learning rate the share by which they turn.
     """
     dense = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
+    sgd.register_step_pre_hook(partial(turn, dense[1:]))  # the first has too few inputs
 
-    @torch.no_grad()
-    def turn(*_: Any) -> None:
-        rate = _RATE * sgd.param_groups[0]["lr"]
-        for weight in (layer.weight for layer in dense[1:]):  # the first has too few inputs
+
+def turn(layers: list[nn.Conv2d], sgd: torch.optim.SGD, *_: Any) -> None:
+    rate = _RATE * sgd.param_groups[0]["lr"]
+    with torch.no_grad():
+        for weight in (layer.weight for layer in layers):
             if weight.grad is not None:
                 grad = weight.grad.where(weight.grad.norm().isfinite(), 0)  # float16 may overflow
                 momentum = sgd.state[weight]["momentum_buffer"].mul_(_MOMENTUM).add_(grad)
                 update = _orthogonal(grad.add(momentum, alpha=_MOMENTUM).flatten(1))
                 weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(rate * update.view_as(weight))
                 weight.grad = None
-
-    sgd.register_step_pre_hook(turn)
 
 
 def _orthogonal(x: Tensor) -> Tensor:

@@ -30,14 +30,15 @@ NUM_CELLS = {"low": 1, "high": 100}
 _GROUPS = {
     "the run": "algo space preset arch weights dataset predict seed gpu save resume",
     "the search": """generations pop_size fitness objectives race table primitives nodes start_from
-        max_params max_madds final_channels final_layers final_num_cells final_network""",
+        max_queries max_params max_madds final_channels final_layers final_num_cells""",
     "the network": "init_channels layers num_cells skeleton head in_channels auxiliary",
     "the images": """data groups splits_of max_images image_size resize flatten train_portion
         mirror no_flip no_crop cutout cutout_length crop_padding balance_classes""",
     "training": """epochs batch_size learning_rate learning_rate_min lr_scheduler warmup_epochs keep
         momentum nesterov weight_decay grad_clip label_smooth auxiliary_weight drop_path_prob
         orthogonal""",
-    "finalists, which are trained after the search": "finalists finalist_steps finalist_madds",
+    "finalists, which are trained after the search": """finalists finalist_steps finalist_madds
+        final_network""",
     "the papers' details": "tsize mutate_rate no_crossover knn decode decode_k stale_survivors bn",
     "output": "json onnx latency picture",
     "speed and memory": "device accumulate eval_batch_size no_amp precision backend workers draft",
@@ -102,16 +103,15 @@ class Flags:
     @staticmethod
     def _broken_rule(field: dataclasses.Field[Any], value: Any) -> str | None:
         rules, (kind, kind_name) = field.metadata, _KINDS.get(_kind(field), (object, ""))
-        is_function = callable(value) or (isinstance(value, str) and value.endswith("()"))
         if value is None:
             return kind_name if field.type in (int, float) else None
-        if "many" in rules and not isinstance(value, Iterable) and not is_function:
+        if "many" in rules and not isinstance(value, Iterable) and not callable(value):
             return "text or a list"
         if not isinstance(value, kind):
             return kind_name
         if isinstance(value, float) and not math.isfinite(value):
             return "a finite number"
-        if "choices" in rules and value not in rules["choices"] and not is_function:
+        if "choices" in rules and value not in rules["choices"]:
             return f"in {rules['choices']}"
         if "low" in rules and value < rules["low"]:
             return f"at least {rules['low']}"

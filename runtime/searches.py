@@ -17,7 +17,7 @@ import novelty
 import utils
 from runtime.datasets import Data
 from runtime.run_folder import RunFolder, write_json
-from utils import UserError, say
+from utils import DeadEnd, UserError, say
 
 OBJECTIVES = ("accuracy", "novelty", "params", "madds", "latency")
 
@@ -33,6 +33,7 @@ class Member:
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
         figures = {k: x for k, x in stored.items() if k not in ("genotype", "training")}
+        figures = {k: -math.inf if x is None else x for k, x in figures.items()}  # as in JSON
         return cls(stored["genotype"], figures, stored.get("training", {}))
 
     def stored(self) -> dict[str, Any]:
@@ -103,7 +104,10 @@ class Search:
         return self.folder.open(self.fitness.device, self.data, self)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"algorithm": self.algorithm.state_dict(), "history": self.history.copy()}
+        try:
+            state = {"algorithm": self.algorithm.state_dict(), "history": self.history.copy()}
+        except TypeError as error:
+            raise DeadEnd(f"--algo {self.flags.algo} could not be resumed: {error}") from None
         return self.fitness.state_dict() | state | {"archive": list(map(list, self.archive))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -143,11 +147,12 @@ class Search:
         self.checkpoint()
         fitness = [m["fitness"] for m in population if m["fitness"] > -math.inf] or [-math.inf]
         loss = "" if training.loss is None else f"loss {training.loss:.3f}, "
+        figures = f"{loss}best fitness {max(fitness):.4g}, mean {np.mean(fitness):.4g}"
+        self.announce(done, figures, seconds)
+
+    def announce(self, done: int, figures: str, seconds: float) -> None:
         left = utils.duration((self.flags.generations - done) * seconds)
-        say(
-            f"generation {done}/{self.flags.generations}: {loss}best fitness {max(fitness):.4g}, "
-            f"mean {np.mean(fitness):.4g}; {left} left"
-        )
+        say(f"generation {done}/{self.flags.generations}: {figures}; {left} left")
 
     def checkpoint(self) -> None:
         self.folder.save(self.state_dict())
@@ -171,7 +176,7 @@ class Search:
 
     def result(self) -> dict[str, Any]:
         front = [member.stored() for member in self.front()]
-        several = self.flags.algo == "nevonas" or len(self.objectives) > 1
+        several = isinstance(self.algorithm, evolution.NSGA2) or len(self.objectives) > 1
         return front[0] | {"front": front} if several else front[0]
 
     def conclude(self) -> dict[str, Any]:

@@ -98,6 +98,12 @@ class Learner:
             steps[-2:] = [torch.cat(steps[-2:])]
         return steps
 
+    def augmentation(self, images: Split) -> Augmentation:
+        flags, spec = self.flags, images.spec
+        side = min(spec.shape[1:]) // 2 if flags.cutout_length is None else flags.cutout_length
+        mirrors, cutout = flags.mirrors(spec.shape, spec.mirrors), side if flags.cutout else 0
+        return Augmentation(mirrors, cutout, not flags.no_crop, flags.crop_padding)
+
     def batches(
         self, images: Split, epoch: int, progress: Progress, drawn: Tensor | None = None
     ) -> Iterator[list[Any]]:
@@ -107,12 +113,8 @@ class Learner:
         torch.manual_seed(utils.mix_seed(flags.seed, epoch, self.rank))
         mine = [step.tensor_split(self.processes)[self.rank] for step in steps]
         indices = [part for step in mine for part in step.tensor_split(flags.accumulate)]
-        length = flags.cutout_length
-        side = min(images.spec.shape[1:]) // 2 if length is None else length
-        cutout = side if flags.cutout else 0
-        mirrors = flags.mirrors(images.spec.shape, images.spec.mirrors)
-        changes = Augmentation(mirrors, cutout, not flags.no_crop, flags.crop_padding)
-        parts = zip(*[images.batches(indices, changes)] * flags.accumulate, strict=True)
+        batches = images.batches(indices, self.augmentation(images))
+        parts = zip(*[batches] * flags.accumulate, strict=True)
         self._scale_before, self._steps = self.scaler.get_scale(), len(steps)
         self.net.train()
         for n, batch in enumerate(progress(parts, len(steps))):
@@ -150,7 +152,7 @@ class Learner:
 class Verdict:
     """What the checks of the fast paths have found. All of a run's networks share one."""
 
-    checked: set[Hashable] = field(default_factory=set)  # kinds of layers
+    checked: set[Hashable] = field(default_factory=set)  # kinds of layers, and edits
     failed: set[str] = field(default_factory=set)  # fast paths
 
 

@@ -1,7 +1,8 @@
-"""Other ways to score: a user's function of a cell, proxy.py's formula, and a race."""
+"""Other ways to score: a user's function, a table's column, proxy.py's formula, and a race."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from runtime.datasets import Data
 from runtime.searches import Fitness, Member
 from runtime.spaces import Space
 from runtime.training import Work, backend_for
-from search_extras import proxy
+from search_extras import authors, proxy
 from utils import DeadEnd, UserError
 
 if TYPE_CHECKING:
@@ -26,10 +27,22 @@ _PROXY_IMAGES, _PROXY_SIDE = 16, 16
 _RACE_START, _RACE_LEAST = 1 / 24, 1024  # of the validation set; images
 
 
-def make(flags: "SearchFlags", data: Data, device: torch.device) -> Fitness:
+def make(flags: "SearchFlags", data: Data, device: torch.device, supernet: Any) -> Fitness:
+    if supernet:
+        return authors.Scoring(supernet)
     if callable(function := flags.chosen_fitness):
         return CellFitness(flags, device, "the fitness", function)
-    return ProxyFitness(flags, data, device)
+    if function == "proxy":
+        return ProxyFitness(flags, data, device)
+    return TableFitness(flags, device, open_table(flags))
+
+
+def open_table(flags: "SearchFlags") -> Any:
+    import nasbench
+
+    table = nasbench.Table(flags.table or "")
+    table.check(flags.space)
+    return table
 
 
 def encode(space: Space, cell: Cell) -> np.ndarray:
@@ -86,16 +99,27 @@ class CellFitness(Fitness):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A user's function may have been edited, and must still give the scores that it gave."""
-        ranked = sorted(state["known"], key=state["known"].get)
+        known = {cell: -math.inf if x is None else x for cell, x in state["known"].items()}
+        ranked = sorted(known, key=known.__getitem__)
         if self.function and self.name != "latency" and ranked and not self.known:
             for text in dict.fromkeys([ranked[-1], ranked[0], ranked[len(ranked) // 2]]):
-                before, now = state["known"][text], self._measure(Member(text, {}).cell)
+                before, now = known[text], self._measure(Member(text, {}).cell)
                 if not math.isclose(before, now, rel_tol=1e-6):
                     raise DeadEnd(
                         f"{self.name} now gives {now:.6g} for {text}, and gave {before:.6g} in "
                         "this run: restore the function, or start a new run"
                     )
-        self.known = self.known | state["known"]
+        self.known = self.known | known
+
+
+class TableFitness(CellFitness):
+    def __init__(self, flags: "SearchFlags", device: torch.device, table: Any) -> None:
+        self.table, column = table, flags.fitness.lower()
+        table.check(flags.space, column)
+        super().__init__(flags, device, "the fitness", partial(table.accuracy, column=column))
+
+    def _measure(self, cell: Cell) -> float:
+        return self.function(cell)
 
 
 class ProxyFitness(CellFitness):

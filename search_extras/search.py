@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,61 +11,22 @@ import genotypes
 import novelty
 import utils
 from genotypes import Cell
-from operations import OPS
 from runtime import run_folder, searches
 from runtime.flags import Settings
 from runtime.searches import OBJECTIVES, Member, Search, Training
-from runtime.spaces import read_arch
 from search_extras import fitnesses, shortlist
+from search_extras.algorithms import Surrogate
 from search_extras.fitnesses import CellFitness
+from search_extras.settings import needs_sizes
 from search_extras.sizes import Sizes
 from utils import UserError, say
 
 if TYPE_CHECKING:
-    from train_search import SearchFlags
+    pass
 
 _COSTS = ("params", "madds", "latency")
 _RESULT_KEYS = """format genotype fitness front finalists verdict folder training
     steps seeds val_loss val_top1 val_deviation""".split()
-
-
-def _needs_sizes(flags: "SearchFlags") -> bool:
-    asked = {"params", "madds", "latency"}.intersection(flags.objectives)
-    return bool(asked or flags.max_params or flags.max_madds)
-
-
-def check(flags: "SearchFlags") -> None:
-    names = [x for x in (flags.fitness, *flags.objectives) if isinstance(x, str)]
-    if missing := [name for name in names if name.endswith("()")]:
-        raise UserError(f"that run used the function {missing[0]}: pass it again, from Python")
-    if not flags.objectives or not all(x in OBJECTIVES or callable(x) for x in flags.objectives):
-        text = " ".join(map(str, flags.objectives))
-        raise UserError(f"--objectives takes {', '.join(OBJECTIVES)}, not {text!r}")
-    sized = flags.final_channels or flags.final_layers or flags.final_num_cells
-    if flags.final_network == "any" and sized:
-        raise UserError("--final_network any chooses the size: leave out the other --final flags")
-    if flags.race and flags.chosen_fitness != "supernet":
-        raise UserError("--race needs --fitness supernet")
-    if (unknown := set(flags.primitives) - OPS.keys()) and _needs_sizes(flags):
-        raise UserError(f"the operation {min(unknown)!r} is not in operations.OPS: it has no size")
-    if flags.finalists:
-        utils.need("networks/", "--finalists")
-    if flags.table:
-        utils.need("nasbench.py", "--table")
-        utils.need("loading/", "--table")
-    if "latency" in flags.objectives:
-        utils.need("backends/", "--objectives latency")
-
-
-def start_from(flags: "SearchFlags") -> list[str]:
-    """The text of each of that flag's cells."""
-    one = isinstance(flags.start_from, str | Path | Cell)
-    cells = [read_arch(arch).cell for arch in ([flags.start_from] if one else flags.start_from)]
-    if len(cells) > flags.pop_size:
-        raise UserError(f"--start_from has more cells than --pop_size {flags.pop_size}")
-    for cell in cells:
-        fitnesses.encode(flags.search_space, cell)
-    return list(map(str, cells))
 
 
 class ExtendedSearch(Search):
@@ -75,6 +35,7 @@ class ExtendedSearch(Search):
         flags = self.flags
         self.fixed_scores = flags.chosen_fitness != "supernet"  # a supernet's change as it trains
         self.passed_over: dict[str, Any] = {}  # offspring that never joined a population
+        self.queried: set[str] = set()  # the cells of all generations that are done
         self.trainings: dict[str, list[float]] = {}  # of finalists
         self.unsaved: dict[str, Any] | None = None
         self.next_save = 0.0
@@ -82,7 +43,7 @@ class ExtendedSearch(Search):
         self.known = [
             fitnesses.encode(self.space, Member(text, {}).cell) for text in flags.start_from or []
         ]
-        if _needs_sizes(flags):
+        if needs_sizes(flags):
             self.sizes = Sizes(self.space, *self._dimensions())
         self.limits = np.array([flags.max_params or np.inf, flags.max_madds or np.inf]) * 1e6
         # A whole network's width is fitted to the limits, whatever its cell.
@@ -94,11 +55,11 @@ class ExtendedSearch(Search):
 
             least = Member(str(self.space.derive(np.zeros(self.space.gene_shape))), {})
             Designer(flags, self.data).finalists([least], 1)
-        if flags.table:  # now, though only the closing lines read it
-            import nasbench
-
-            self.table = nasbench.Table(flags.table)
-            self.table.check(flags.space)
+        self.table = getattr(self.fitness, "table", None)
+        if flags.table and not self.table:  # now, though only the closing lines read it
+            self.table = fitnesses.open_table(flags)
+        if isinstance(self.algorithm, Surrogate) and self.limited:
+            self.algorithm.fits = lambda genes: (self.sizes(genes) <= self.limits).all()
 
     def _name_the_objectives(self) -> dict[str, CellFitness]:
         """As a member has them. Returns what measures each of those that are functions."""
@@ -114,11 +75,6 @@ class ExtendedSearch(Search):
             elif objective == "latency":
                 device = self.fitness.device
                 measures[objective] = CellFitness(self.flags, device, objective, self._latency)
-        if callable(function) and not {"accuracy", function} & set(self.flags.objectives):
-            say(
-                "warning: your fitness is not among the objectives, so the search does not "
-                "select on it; add 'accuracy' to them, which stands for it"
-            )
         return measures
 
     def _latency(self, cell: Cell) -> float:
@@ -183,6 +139,7 @@ class ExtendedSearch(Search):
             measure.load_state_dict(state["measures"][name])
         # A search without extras saves neither, and may be resumed with --finalists.
         self.trainings, self.passed_over = state.get("trainings", {}), state.get("passed_over", {})
+        self.queried = {member.genotype for member in self._met()}
 
     def admit(self, offspring: np.ndarray) -> np.ndarray:
         if self.known and not self.history:
@@ -190,7 +147,28 @@ class ExtendedSearch(Search):
         if self.limited:
             rng = self.algorithm.rng
             offspring = np.stack([self.sizes.shrink(x, self.limits, rng) for x in offspring])
+        return self._affordable(offspring) if self.flags.max_queries else offspring
+
+    def _affordable(self, offspring: np.ndarray) -> np.ndarray:
+        """New cells beyond --max_queries become copies of the first, which cost nothing."""
+        cells, offspring = self.queried.copy(), offspring.copy()
+        for n, cell in enumerate(str(self.space.derive(genes)) for genes in offspring):
+            if len(cells) < self.flags.max_queries:
+                cells.add(cell)
+            elif cell not in cells:
+                offspring[n] = offspring[0]
         return offspring
+
+    def generations_left(self) -> Iterator[int]:
+        for generation in super().generations_left():
+            if len(self.queried) >= (self.flags.max_queries or np.inf):
+                return
+            yield generation
+
+    def announce(self, done: int, figures: str, seconds: float) -> None:
+        if not self.flags.max_queries:
+            return super().announce(done, figures, seconds)
+        say(f"generation {done}: {figures}; {len(self.queried)} of {self.flags.max_queries} cells")
 
     def members(self, genes: np.ndarray, cells: list[Any], figures: dict[str, Any]) -> list[Member]:
         """With the other figures that the objectives and limits need."""
@@ -209,6 +187,7 @@ class ExtendedSearch(Search):
 
     def save(self, population: list[Member], training: Training) -> None:
         if self.fixed_scores:
+            self.queried |= {member.genotype for member in self.candidates}
             others = (member for member in self.candidates if member not in population)
             self.passed_over |= {member.genotype: member.stored() for member in others}
         super().save(population, training)
@@ -236,6 +215,8 @@ class ExtendedSearch(Search):
 
     def contenders(self) -> list[Member]:
         """Where scores are fixed, those of all generations compare."""
+        if self.flags.preset == "authors" and len(self.objectives) == 1:
+            return self.population()  # their result may be a dead cell
         front = super().contenders()
         if self.fixed_scores and (met := searches.living(self._met())):
             # One for each row of scores, so that ties do not swell the front.
@@ -295,7 +276,7 @@ class ExtendedSearch(Search):
             super().describe(result)
             if "finalists" in result:
                 say(f"\nthe finalists:\n{_table(result['finalists'])}\n{result['verdict']}")
-        if self.flags.table:
+        if self.table:
             say(self.table.report(Member.read(result).cell))
 
 

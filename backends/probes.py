@@ -1,0 +1,77 @@
+"""What the check runs: the network or, if some of it has been edited, samples of the rest.
+
+Edited code may draw random numbers or count its calls, so the check must not run it.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backends import check, known, plan
+from runtime.training import Verdict, Work
+
+_SIDE = 16
+
+
+class Probe(nn.Module):
+    """One operation, or one cell's mixing, as a network."""
+
+    def __init__(self, part: Any, channels: int) -> None:
+        super().__init__()
+        self.first, self.part = nn.Conv2d(channels, channels, 1), part
+
+    def forward(self, images: Tensor, *alpha: Tensor) -> Any:
+        x = self.first(images)
+        if not alpha:
+            return self.part(x).relu().flatten(1), None
+        inputs = [x] * min(target for _, target in self.part.edges)
+        return torch.cat(self.part.mix(inputs, alpha[0].softmax(-1)), 1).relu().flatten(1)
+
+
+class Nothing(nn.Module):
+    """In the place of an edited operation."""
+
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return 0 * x[:, :, :: self.stride, :: self.stride]
+
+
+def _is_whole(module: nn.Module) -> bool:
+    return all(map(known.is_intact, module.modules()))
+
+
+def of(net: nn.Module, work: Work, parts: set[str]) -> Iterator[tuple[nn.Module, Work]]:
+    """`parts` are the fast paths that take only a whole network."""
+    if _is_whole(net):
+        yield net, work
+        return
+    done, work = set(), replace(work, verdict=Verdict(failed=parts))
+    for part, gene_shape in _parts(net):
+        sizes = (vars(x).get("in_channels", vars(x).get("num_features")) for x in part.modules())
+        channels, kinds = next(filter(None, sizes), 8), frozenset(check.kinds_of_layers(part, work))
+        if kinds not in done:
+            done.add(kinds)
+            with torch.random.fork_rng([]):
+                probe = Probe(part, channels).to(work.device)
+            yield probe, replace(work, image_shape=(channels, _SIDE, _SIDE), gene_shape=gene_shape)
+
+
+def _parts(net: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
+    cell: Any
+    for cell, its in plan.plans(net).items():
+        pruned = copy.copy(cell)
+        vars(pruned).update(nn.Module().__dict__, _modules={"_ops": copy.deepcopy(cell._ops)})
+        for op in (op for op in its.ops if not _is_whole(op.module)):
+            pruned._ops[op.row]._ops[op.column] = Nothing(its.stride(op.source))
+        yield pruned, (len(cell.edges), len(cell._ops[0]._ops))
+    for module in net.modules():
+        alone = plan.kind(module) != "other" or type(module) in (nn.BatchNorm2d, nn.AvgPool2d)
+        if alone and _is_whole(module):
+            yield module, ()

@@ -1,0 +1,65 @@
+"""Optuna's samplers on NAS-Bench-201's table, to set beside `experiment.py benchmark`.
+
+    pip install optuna scipy
+    python benchmarks/optuna_peers.py nas_bench_201.csv --sampler GPSampler --seeds 20
+
+Each edge is one categorical parameter. As in our searches, a cell that comes again is free.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import nasbench
+from experiments import benchmark, series
+from genotypes import PRIMITIVES_201, Genotype201
+
+COLUMNS = ["cifar10_valid", "cifar100_valid", "imagenet16_valid"]
+MOST_TRIALS = 10  # times the queries, for a sampler that keeps to cells that it knows
+
+
+def picks(sampler, table, column, queries):
+    """After each distinct cell, the best so far."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study, known, best = optuna.create_study(direction="maximize", sampler=sampler), {}, []
+    while len(known) < queries and len(study.get_trials(deepcopy=False)) < MOST_TRIALS * queries:
+        trial = study.ask()
+        cell = Genotype201(
+            tuple(trial.suggest_categorical(str(n), PRIMITIVES_201) for n in range(6))
+        )
+        if cell not in known:
+            known[cell] = table.accuracy(cell, column)
+            best.append(max(known, key=known.get))
+        study.tell(trial, known[cell])
+    return best + best[-1:] * (queries - len(best))
+
+
+def main():
+    import optuna
+
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("table")
+    parser.add_argument("--sampler", choices=["GPSampler", "TPESampler"], default="GPSampler")
+    parser.add_argument("--columns", nargs="+", default=COLUMNS)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--max_queries", type=int, default=100)
+    args = parser.parse_args()
+    table = nasbench.Table(args.table)
+    for column in args.columns:
+        top, runs = np.max([table.accuracy(cell, column) for cell in table.cells()]), []
+        for seed in range(args.seeds):
+            sampler = getattr(optuna.samplers, args.sampler)(seed=seed)
+            chosen = picks(sampler, table, column, args.max_queries)
+            regrets = [top - table.accuracy(cell, column) for cell in chosen]
+            runs.append(benchmark.figures(regrets, table.accuracies(chosen[-1]), column))
+        print(series.tabulate({f"{column}: {args.sampler}": runs}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

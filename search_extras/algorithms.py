@@ -1,0 +1,166 @@
+"""Two more algorithms. They breed cells, and not the papers' real-valued genes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+import evolution
+import genotypes
+from genotypes import Cell, Genotype, Genotype201
+from search_extras import gaussian_process
+
+_FIRST, _PARENTS, _BROOD = 6, 6, 100  # of the surrogate: random cells; the best; their children
+
+
+def mutated(cell: Cell, primitives: list[str], rng: Generator) -> Cell:
+    """With one change: another operation on an edge or, in DARTS, another input for it."""
+    if isinstance(cell, Genotype201):
+        ops, edge = list(cell.ops), rng.integers(len(cell.ops))
+        ops[edge] = _another(primitives, [ops[edge]], rng) or ops[edge]
+        return Genotype201(tuple(ops))
+    kind = ("normal", "reduce")[rng.integers(2)]
+    entries = list(getattr(cell, kind))
+    op, source = entries[n := int(rng.integers(len(entries)))]
+    if n >= 2 and rng.random() < 0.5:  # the first node reads both of its states already
+        source = _another(range(2 + n // 2), [source, entries[n ^ 1][1]], rng)
+    else:
+        op = _another(primitives, [op, "none"], rng) or op
+    entries[n] = op, source
+    return _in_order(cell._replace(**{kind: entries}))
+
+
+def _another(choices: Any, taken: list[Any], rng: Generator) -> Any:
+    others = [x for x in choices if x not in taken]
+    return others[rng.integers(len(others))] if others else None
+
+
+def _in_order(cell: Cell) -> Cell:
+    """The order of a node's two entries means nothing, so one cell gets one text."""
+    if isinstance(cell, Genotype201):
+        return cell
+
+    def entries(nodes: Any) -> list[tuple[str, int]]:
+        return [entry for node in nodes for entry in sorted(node, key=lambda entry: entry[1])]
+
+    by_node = genotypes.nested(cell)
+    return cell._replace(normal=entries(by_node.normal), reduce=entries(by_node.reduce))
+
+
+def crossed(first: Any, second: Any, rng: Generator) -> Cell:
+    """Each edge or, in DARTS, each node comes from either parent."""
+
+    def mixed(ours: Any, theirs: Any, step: int) -> list[Any]:
+        coins = (rng.random(len(ours) // step) < 0.5).tolist()
+        return [(ours if coins[n // step] else theirs)[n] for n in range(len(ours))]
+
+    if isinstance(first, Genotype201):
+        return Genotype201(tuple(mixed(first.ops, second.ops, 1)))
+    normal, reduce = mixed(first.normal, second.normal, 2), mixed(first.reduce, second.reduce, 2)
+    return Genotype(normal, first.normal_concat, reduce, first.reduce_concat)
+
+
+@dataclass(eq=False)
+class _OfCells(evolution.RandomSearch):
+    primitives: Any = None  # as the flag
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        darts = len(self.shape) == 3
+        self.primitives = self.primitives or (
+            genotypes.PRIMITIVES if darts else genotypes.PRIMITIVES_201
+        )
+
+    def survivors(self) -> np.ndarray:
+        return self.population
+
+    def _cell(self, genes: np.ndarray) -> Cell:
+        derive = genotypes.derive if len(self.shape) == 3 else genotypes.derive_201
+        return _in_order(derive(genes, self.primitives))
+
+    def _genes(self, cells: list[Cell]) -> np.ndarray:
+        return np.stack([genotypes.encode(cell, self.primitives) for cell in cells])
+
+    def _draw(self) -> np.ndarray:
+        return self._genes(list(map(self._cell, super()._draw())))
+
+
+@dataclass(eq=False)
+class RegularizedEvolution(_OfCells):
+    """Real et al. 2019: a tournament's winner has a mutated child, and the oldest member dies."""
+
+    tsize: int | None = None  # by default half of the population
+    fitness: Any = None  # as the flag
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # A supernet trains for an epoch in each generation, which one child would not be worth.
+        self.children = self.pop_size // 2 if self.fitness == "supernet" else 1
+        del self.fitness  # which may be an object that cannot be stored
+
+    def _breed(self) -> np.ndarray:
+        size, count = self.tsize or max(2, self.pop_size // 2), self.children
+        winners = [evolution.tournament(self.scores[:, 0], size, self.rng) for _ in range(count)]
+        parents = (self._cell(self.population[n]) for n in winners)
+        return self._genes([mutated(cell, self.primitives, self.rng) for cell in parents])
+
+    def _survive(self, scores: np.ndarray) -> np.ndarray:
+        return np.arange(len(scores))[-self.pop_size :]
+
+
+@dataclass(eq=False)
+class Surrogate(_OfCells):
+    """Breeds many children, and asks only for those that a model of the scores so far likes best.
+
+    With several objectives, each child is chosen for its own weighting of them (Knowles 2006).
+    """
+
+    known: dict[str, list[float]] = field(default_factory=dict)  # each cell's latest scores
+    fits: Callable[[np.ndarray], Any] | None = None  # whether genes are within the size limits
+
+    def tell(self, genes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        rows = np.reshape(scores, (len(genes), -1)).tolist()
+        self.known |= zip((str(self._cell(one)) for one in genes), rows, strict=True)
+        return super().tell(genes, scores)
+
+    def _survive(self, scores: np.ndarray) -> np.ndarray:
+        fronts = evolution.non_dominated_sort(scores)
+        by_room = (x[np.argsort(-evolution.crowding_distance(scores[x]))] for x in fronts)
+        return np.concatenate(list(by_room))[: self.pop_size]
+
+    def _breed(self) -> np.ndarray:
+        if len(self.known) < _FIRST:
+            return self._draw()
+        cells, chosen = list(map(gaussian_process.parsed, self.known)), list[Cell]()
+        ranks = gaussian_process.ranks(np.array([*self.known.values()]))
+        while len(chosen) < self.pop_size:
+            if not chosen or ranks.shape[1] > 1:
+                weights = self.rng.dirichlet(np.ones(ranks.shape[1]))
+                merit = (weights * ranks).min(1) + 0.05 * ranks @ weights
+                brood = self._brood([cells[n] for n in np.argsort(-merit)[:_PARENTS]])
+                model = gaussian_process.Model(cells, merit, brood)
+            chosen.append(self._best(model, brood, chosen))
+        return self._genes(chosen)
+
+    def _brood(self, parents: list[Cell]) -> list[Cell]:
+        """Cells that have not been scored, unless the space has run out of them."""
+        children, rng = {}, self.rng
+        for first, second in rng.integers(len(parents), size=(_BROOD, 2)) * rng.random((_BROOD, 1)):
+            child = crossed(parents[int(first)], parents[int(second)], rng)
+            for _ in range(rng.geometric(0.6)):
+                child = mutated(child, self.primitives, rng)
+            children[str(child)] = child
+        children |= {str(cell): cell for cell in map(self._cell, self._draw())}
+        return [cell for text, cell in children.items() if text not in self.known] or parents
+
+    def _best(self, model: gaussian_process.Model, brood: list[Cell], chosen: list[Cell]) -> Cell:
+        order = np.argsort(-model.promise()).tolist()
+        fresh = (n for n in order if brood[n] not in chosen)
+        fitting = (n for n in fresh if not self.fits or self.fits(self._genes([brood[n]])[0]))
+        model.expect(best := next(fitting, order[0]))
+        return brood[best]
+
+
+ALGORITHMS: dict[str, Any] = {"regularized": RegularizedEvolution, "surrogate": Surrogate}

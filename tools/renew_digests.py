@@ -1,0 +1,33 @@
+"""Writes backends/digests.py, after a change that the back ends have followed.
+
+PYTHONPATH=. python tools/renew_digests.py
+"""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import model
+import model_search
+import operations
+from backends import digests, known, probes
+from networks import muon, pooled
+from runtime.training import Learner
+from train_final import Trainer
+from train_search import Supernet
+
+
+def current() -> dict[str, str]:
+    things: list[Any] = [Learner, Supernet.loss, Trainer.loss, Trainer.cross_entropy, muon.turn]
+    things.append(inspect.unwrap(model_search.calibrate))
+    for module in operations, model_search, model, pooled, probes:
+        classes = (x for x in vars(module).values() if inspect.getmodule(x) is module)
+        things += [x for x in classes if isinstance(x, type) and issubclass(x, nn.Module)]
+    return {f"{x.__module__}.{x.__qualname__}": known.digest(x) for x in things}
+
+
+if __name__ == "__main__":
+    lines = "".join(f'    "{name}": "{digest}",\n' for name, digest in current().items())
+    Path(digests.__file__).write_text(f'"""{digests.__doc__}"""\n\nDIGESTS = {{\n{lines}}}\n')
