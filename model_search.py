@@ -21,7 +21,7 @@ _Edges = list[tuple[int, int]]
 _CALIBRATION_BATCH = 16
 
 
-class _MixedOp(nn.Module):
+class MixedOp(nn.Module):
     def __init__(self, ops: Iterable[nn.Module]) -> None:
         super().__init__()
         self._ops = nn.ModuleList(ops)
@@ -47,7 +47,7 @@ class MixedNodes(nn.Module):
             return op
 
         self._ops = nn.ModuleList(
-            _MixedOp(build(name, source) for name in names) for source, _ in edges
+            MixedOp(build(name, source) for name in names) for source, _ in edges
         )
 
     def operations(self) -> list[tuple[int, int, int, int, nn.Module]]:

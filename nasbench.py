@@ -4,7 +4,7 @@
     python nasbench.py FOLDER --csv FILE    convert the NATS-Bench download, once, to a CSV
 
 A table is a CSV with an `arch` column and columns of percentages, or the unpacked folder
-NATS-tss-v1_0-3ffb9-simple. Only reports read it: no search ever does.
+NATS-tss-v1_0-3ffb9-simple. A search reads it only where --fitness names a column.
 """
 
 import bz2

@@ -218,8 +218,8 @@ def draw_comparison(
     }
     _plot(axes, x_label, y_label, {name: np.mean(seeds, 0) for name, seeds in runs.items()})
     if "regret" in y_label:
-        axes.set_yscale("symlog", linthresh=0.1)
-        axes.set_ylim(bottom=0)
+        early = [np.mean(seeds, 0)[len(seeds[0]) // 10] for seeds in runs.values()]
+        axes.set_ylim(0, 1.2 * max(early) or None)  # the first few cells would set the scale
     for seeds, (_, colour) in zip(runs.values(), itertools.cycle(_STYLES)):
         mean, deviation = np.mean(seeds, 0), np.std(seeds, 0, ddof=min(1, len(seeds) - 1))
         steps = range(1, len(mean) + 1)

@@ -33,6 +33,7 @@ class Cuda(Cpu):
     }
 
     def __init__(self, net: nn.Module, work: Work) -> None:
+        self.recorders: list[replay.Replayed] = []
         super().__init__(net, work)
         # Folded BN subtracts large numbers, for which bfloat16 has too few digits.
         self.scoring = work if work.dtype == torch.float32 else replace(work, dtype=torch.float16)
@@ -41,6 +42,8 @@ class Cuda(Cpu):
 
     def survey(self) -> None:
         super().survey()
+        for recorder in self.recorders:
+            recorder.forget()
         work = self.work
         standard = self.whole and bool(self.plans) and all(one.space for one in self.plans.values())
         self.records = _GRAPHS not in work.verdict.failed and not self.edits
@@ -151,7 +154,7 @@ class Cuda(Cpu):
     def replayed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if not self.records:
             return function
-        recorded = replay.Replayed(function, self._cannot_record)
+        self.recorders.append(recorded := replay.Replayed(function, self._cannot_record))
 
         def call(*arguments: Any) -> Any:
             changed = self.edits or known.everything_is_hooked()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import operations
 from backends import known
-from model_search import MixedNodes
+from model_search import MixedNodes, MixedOp
 
 Kind = Literal[
     "identity", "halving", "max", "mean", "max_bn", "mean_bn", "sep", "dil", "conv", "other"
@@ -115,9 +115,11 @@ def plans(net: nn.Module) -> dict[nn.Module, Plan]:
 
 
 def _mixes_as_known(cell: MixedNodes) -> bool:
-    zeros = (op for op in cell._ops.modules() if type(op) is operations.Zero)
+    skipped = [x for x in cell.modules() if isinstance(x, MixedOp | operations.Zero)]
+    if sum(isinstance(x, MixedOp) for x in skipped) != len(cell.edges):
+        return False
     own = all(getattr(type(cell), x) is vars(MixedNodes).get(x) for x in ("mix", "operations"))
-    return own and known.is_known(MixedNodes) and all(map(known.is_intact, [*cell._ops, *zeros]))
+    return own and known.is_known(MixedNodes) and all(map(known.is_intact, skipped))
 
 
 def linear(mean: Tensor, variance: Tensor, eps: float, weight: Any = 1.0) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from backends import check, known, plan
+from model_search import MixedOp
 from runtime.training import Verdict, Work
 
 _SIDE = 16
@@ -49,6 +50,7 @@ def _is_whole(module: nn.Module) -> bool:
 
 def of(net: nn.Module, work: Work, parts: set[str]) -> Iterator[tuple[nn.Module, Work]]:
     """`parts` are the fast paths that take only a whole network."""
+    known.digest.cache_clear()  # a class may have been patched since
     if _is_whole(net):
         yield net, work
         return
@@ -64,13 +66,13 @@ def of(net: nn.Module, work: Work, parts: set[str]) -> Iterator[tuple[nn.Module,
 
 
 def _parts(net: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
-    cell: Any
     for cell, its in plan.plans(net).items():
-        pruned = copy.copy(cell)
-        vars(pruned).update(nn.Module().__dict__, _modules={"_ops": copy.deepcopy(cell._ops)})
-        for op in (op for op in its.ops if not _is_whole(op.module)):
-            pruned._ops[op.row]._ops[op.column] = Nothing(its.stride(op.source))
-        yield pruned, (len(cell.edges), len(cell._ops[0]._ops))
+        edited = (op for op in its.ops if not _is_whole(op.module))
+        pruned = copy.deepcopy(
+            cell, {id(op.module): Nothing(its.stride(op.source)) for op in edited}
+        )
+        edges: list[Any] = [x for x in cell.modules() if isinstance(x, MixedOp)]
+        yield pruned, (len(edges), len(next(edges[0].children())))
     for module in net.modules():
         alone = plan.kind(module) != "other" or type(module) in (nn.BatchNorm2d, nn.AvgPool2d)
         if alone and _is_whole(module):

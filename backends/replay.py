@@ -50,6 +50,11 @@ class Replayed:
         graph.replay()
         return output
 
+    def forget(self) -> None:
+        """What has been recorded is out of date."""
+        if self.recordings:
+            self.calls, self.recordings = Counter(), {}
+
     def _try_to_record(self, key: object, *inputs: Tensor) -> None:
         try:
             self.recordings[key] = self._record(self.work, *inputs)

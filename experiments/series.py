@@ -67,6 +67,7 @@ def custom_rows(texts: list[str]) -> dict[str, Settings]:
 
 def _digest_of_code() -> str:
     """Of all that a result depends on, with any algorithm from elsewhere. Comments are free."""
+    known.digest.cache_clear()
     root = Path(utils.__file__).parent
     scripts = [root / f"{name}.py" for name in _DECIDING_FILES]
     folders = [path for name in _DECIDING_FOLDERS for path in sorted(root.glob(f"{name}/*.py"))]

@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import itertools
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import evaluate
+import genotypes
 from backends import Cpu
 from runtime import datasets
 from runtime.flags import RunFlags
@@ -28,13 +30,13 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 
 PAPERS = "genotypes.py operations.py model_search.py model.py evolution.py novelty.py".split()
 CORE = [*PAPERS, "train_search.py", "train_final.py", "utils.py"]
-CORE += [f"runtime/{path.name}" for path in ROOT.glob("runtime/*.py")]
+CORE += [f"runtime/{x.name}" for x in ROOT.glob("runtime/*.py") if x.name != "resuming.py"]
 
 CPU = torch.device("cpu")
 _TOY = {"dataset": "shapes", "max_images": 40, "image_size": 8, "init_channels": 2}
-_TOY |= {"batch_size": 10, "device": "cpu"}
+_TOY |= {"device": "cpu"}
 SEARCH = _TOY | {"space": "nb201", "num_cells": 1, "pop_size": 3, "generations": 2}
-TRAIN = _TOY | {"layers": 3, "num_cells": 1, "epochs": 1}
+TRAIN = _TOY | {"layers": 3, "num_cells": 1, "epochs": 1, "batch_size": 10}
 CELL_201 = "|nor_conv_3x3~0|+|none~0|nor_conv_1x1~1|+|skip_connect~0|avg_pool_3x3~1|nor_conv_3x3~2|"
 
 
@@ -216,3 +218,14 @@ def nearly(recorded):
     if isinstance(recorded, list):
         return list(map(nearly, recorded))
     return pytest.approx(recorded, rel=2e-3) if isinstance(recorded, float) else recorded
+
+
+def write_table_of_cells(name):
+    """Made-up validation and test accuracies of NAS-Bench-201's cells. Dead ones guess."""
+    cells = list(map(genotypes.Genotype201, itertools.product(genotypes.PRIMITIVES_201, repeat=6)))
+    draws = np.random.default_rng(0).uniform(50, 95, (2, len(cells))).round(4)
+    draws[:, list(map(genotypes.is_dead, cells))] = 10
+    valid, test = (dict(zip(map(str, cells), x.tolist(), strict=True)) for x in draws)
+    rows = "".join(f"{cell},{valid[cell]},{test[cell]}\n" for cell in valid)
+    Path(name).write_text(f"arch,cifar10_valid,cifar10_test\n{rows}")
+    return valid, test

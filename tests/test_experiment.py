@@ -19,6 +19,7 @@ import visualize
 from experiments import comparison, ranking, searches, series
 from support import (
     CELL_201,
+    ROOT,
     SEARCH,
     TRAIN,
     image_folder,
@@ -28,6 +29,7 @@ from support import (
     start,
     wait_for,
     words,
+    write_table_of_cells,
 )
 from train_search import SearchFlags
 
@@ -62,7 +64,8 @@ def table(tmp_path_factory):
     ],
 )
 def test_the_papers_comparisons(name, labels, setting, values, table):
-    experiment.main([name, *TOY, "--seeds", "0", "--table", table])
+    more = ["--preset", "fast"] if name == "sweep_population" else []  # for want of images
+    experiment.main([name, *TOY, *more, "--seeds", "0", "--table", table])
     configs = sorted(Path("runs", name).glob("*/seed0/config.json"))
     assert [utils.read_json(path)[setting] for path in configs] == values
     found = rows(f"runs/{name}")
@@ -82,7 +85,7 @@ def test_evnas_protocol_retrains_the_best_of_four():
 
 @pytest.mark.usefixtures("_unchecked")
 def test_each_member_of_a_front_is_trained():
-    experiment.main(["nevonas_front", *TOY, *TRAINING, "--pop_size", "6", "--save", "e"])
+    experiment.main(["nevonas_front", *TOY, *TRAINING, "--pop_size", "5", "--save", "e"])
     front = utils.read_json(Path("e/1-NEvoNAS/seed18/result.json"))["front"]
     trained = sorted(Path("e").glob("*/*/member*/result.json"))
     assert [utils.read_json(p)["genotype"] for p in trained] == [m["genotype"] for m in front]
@@ -148,7 +151,7 @@ def test_quoted_settings():
 
 @pytest.mark.usefixtures("_unchecked")
 def test_more_seeds_after_a_move_and_after_the_data_was_replaced(monkeypatch):
-    image_folder("project/set")
+    image_folder("project/set", count=10)
     with monkeypatch.context() as patch:
         patch.chdir("project")
         experiment.main(
@@ -209,7 +212,7 @@ def test_the_noise_is_that_of_students_test(seeds):
 def test_users_text_stays_text():
     visualize.draw_comparison({r"$\broken{$": [[1, 2]], "_b": [[2, 1]]}, "$y$", "c.svg")
     assert r"$\broken{$" in Path("c.svg").read_text() and "_b" in Path("c.svg").read_text()
-    assert r"| a\|\<b\> |" in series._tabulate({"a|<b>": [{"x": 1}]})
+    assert r"| a\|\<b\> |" in series.tabulate({"a|<b>": [{"x": 1}]})
 
 
 ONE_GENERATION = words(SEARCH | {"generations": 1, "max_images": 20})
@@ -262,3 +265,63 @@ def test_kendall_tau_and_its_intervals():
     tau, low, high = taus["fitness"]
     assert 0 < low < tau < high < 1
     assert taus["difference"] == [0, 0, 0]  # paired: both scores see the same resampled cells
+
+
+FAST = [*TOY, "--preset", "fast", "--seeds", "0"]
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_a_curve_ends_on_the_cell_that_the_search_returns():
+    write_table_of_cells("t.csv")
+    settings = "--algo random", "--algo nevonas --objectives novelty", "--fitness cifar10_valid"
+    more = "--generations 4 --pop_size 4 --seeds 0 1 --table t.csv --save e".split()
+    experiment.main(["custom", "--settings", *settings, *FAST, *more])
+    for label, curves in utils.read_json(Path("e/results.json"))["best_by_generation"].items():
+        assert [x[-1] for x in curves] == [run["cifar10_test"] for run in rows("e")[label]]
+        assert len(curves[0]) == 4
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_a_lone_flag_stays_a_row():
+    texts = ["--mutate_rate 0", "--no_crossover", "--no_cutout"]
+    experiment.main(["custom", "--settings", *texts, *FAST, "--nesterov", "--save", "e"])
+    configs = map(utils.read_json, sorted(Path("e").glob("*/seed0/config.json")))
+    found = [(x["mutate_rate"], x["no_crossover"], x["cutout"]) for x in configs]
+    assert found == [(0, False, True), (0.1, True, True), (0.1, False, False)]
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_results_of_other_code_are_refused_or_marked(monkeypatch):
+    Path("code").mkdir()
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, "code")
+    monkeypatch.setattr(utils, "__file__", str(Path("code/utils.py").resolve()))
+    monkeypatch.setattr(utils, "has", lambda extension: True)
+    command, edited = ["custom", "--settings", "", *FAST, "--save", "e"], Path("code/evolution.py")
+    experiment.main(command)
+    edited.write_text(edited.read_text().replace("Redraw each", "Draw anew each") + "# more\n")
+    experiment.main(command)
+    assert "today's code" not in Path("e/table.md").read_text("utf-8")
+    edited.write_text(edited.read_text().replace("< rate, rng", "> rate, rng"))
+    assert "the code has changed" in refusal(experiment.main, *command)
+    for _ in range(2):
+        experiment.main(["--resume", "e", "--seeds", "1"])
+        assert "today's code: 1-defaults/seed0.\n" in Path("e/table.md").read_text("utf-8")
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_results_are_not_shown_for_data_that_cannot_be_read():
+    command = ["custom", "--settings", "", *FAST, "--dataset", image_folder("set"), "--save", "e"]
+    experiment.main(command)
+    Path("set/a/3.png").write_bytes(b"")
+    assert "data has changed" in refusal(experiment.main, *command)
+    shutil.rmtree("set")
+    assert "does not exist" in refusal(experiment.main, *command)
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_ranking_compares_ways_to_train(table):
+    settings = ["--settings", "--decode none", "--decode both"]
+    experiment.main(["ranking", *settings, *TOY, "--table", table, "--sample", "8", "--save", "e"])
+    assert {"--decode none: fitness, 8 cells", "--decode both: fitness, 8 cells"} < rows("e").keys()
+    assert len(list(Path("e").glob("*/seed18/checkpoint.pt"))) == 2

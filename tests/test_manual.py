@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 
+import evolution
 import genotypes
+import model_search
 import operations
-from support import ROOT, SEARCH, TRAIN, image_folder, words
+import train_search
+from support import ROOT, SEARCH, TRAIN, image_folder, words, write_table_of_cells
 from utils import read_json
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -27,7 +30,11 @@ def pages_with(language):
 
 
 def run_examples(page):
-    names, primitives, ops = {}, genotypes.PRIMITIVES.copy(), operations.OPS.copy()
+    names, primitives, ops = (
+        {"__name__": "__main__"},
+        genotypes.PRIMITIVES.copy(),
+        operations.OPS.copy(),
+    )
     try:
         for block in blocks(page, "python"):
             exec(block, names)
@@ -50,6 +57,16 @@ def test_examples():
     assert "conv_5x5" in names["found"]["genotype"].replace("_conv_5x5", "")
     assert set(names["classifier"].predict(names["images"])) <= {"0", "1", "2"}
     assert names["dilated"]["fitness"] >= 7 and len(names["front"]) > 1
+
+
+def test_the_researchers_page(monkeypatch, capsys):
+    write_table_of_cells("nas_bench_201.csv")
+    monkeypatch.setattr(model_search.MixedOp, "forward", model_search.MixedOp.forward)
+    monkeypatch.setattr(train_search, "Supernet", train_search.Supernet)
+    monkeypatch.setattr(evolution, "ALGORITHMS", evolution.ALGORITHMS.copy())
+    names = run_examples(ROOT / "docs/research.md")
+    assert names["power"] == 2 and "as it is written: MixedOp" in capsys.readouterr().out
+    assert "cifar10_valid: cooling | 3 |" in Path("runs/benchmark/table.md").read_text("utf-8")
 
 
 def at_toy_size(script, arguments):
@@ -84,9 +101,7 @@ def test_commands(page, monkeypatch):
     if page.name == "papers.md":  # its experiments check their flags here, and run elsewhere
         monkeypatch.setattr("experiments.series.Experiment.run", lambda experiment, argv: None)
     image_folder("my_images", ["cat", "dog"], count=10)
-    cells = map(genotypes.Genotype201, itertools.product(genotypes.PRIMITIVES_201, repeat=6))
-    rows = "".join(f"{cell},{n % 97}\n" for n, cell in enumerate(cells))
-    Path("nas_bench_201.csv").write_text(f"arch,cifar10_test\n{rows}")
+    write_table_of_cells("nas_bench_201.csv")
     commands = [
         command
         for line in "".join(blocks(page, "sh")).splitlines()

@@ -120,6 +120,7 @@ for script, flags in [
     (train_final, "--arch cell.txt"),
     (train_final, "--dataset shapes --max_images 20 --layers 3 --orthogonal"),
     (train_final, "--weights alone/final"),
+    (train_final, "--resume alone/final"),
 ]:
     try:
         script.main(flags.split())
@@ -139,6 +140,7 @@ def test_the_core_alone_runs_the_plain_modules_and_names_what_a_flag_needs():
         ours, theirs = weights(f"core/alone/{name}"), weights(f"plain/{name}")
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     wanted = ["search_extras/"] * 2 + ["loading/"] * 3 + ["networks/", "checkpoints.py"]
+    wanted.append("runtime/resuming.py")
     assert re.findall(r"error: .* needs (\S+) of evnas: copy it", output) == wanted
 
 

@@ -44,7 +44,7 @@ def test_one_command_line_starts_is_stopped_and_continues():
 
 
 def test_moved_data_resumes_by_its_fingerprint():
-    search(**SEARCH | {"dataset": image_folder("set")}, save="run")
+    search(**SEARCH | {"dataset": image_folder("set", count=8)}, save="run")
     shutil.move("set", "moved")
     assert "name its new place" in refusal(main, "--resume", "run")
     assert "has changed" in refusal(

@@ -37,7 +37,9 @@ def test_a_test_pass_that_will_not_fit_fails_within_the_first_steps(script, monk
     monkeypatch.setattr(check, "fault", lambda *_: None)
     monkeypatch.setattr(Backend, "forward", forward)
     settings = SEARCH | {"bn": "batch"} if script is train_search else TRAIN | {"arch": CELL_201}
-    assert "--eval_batch_size" in refusal(script.main, *words(settings | {"max_images": 400}))
+    assert "--eval_batch_size" in refusal(
+        script.main, *words(settings | {"max_images": 400, "batch_size": 10})
+    )
     assert Graph.replays == 2  # of twenty steps or more
 
 

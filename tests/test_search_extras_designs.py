@@ -67,7 +67,6 @@ def test_from_a_search_to_an_exported_network(capsys):
     command = shlex.split(closing.splitlines()[-1])[2:]
     assert command == ["--arch", "search", "--dataset", "shapes"]
     train_final.main([*command, *words(QUICK), "--save", "run"])
-    assert "4 steps are too few" in capsys.readouterr().out
     assert (found["training"] | {"epochs": 1}).items() <= config("run").items()
     assert config("run")["no_flip"] and config("run")["image_size"] == 8
     trained = train_final.train(resume="run", epochs=2)
@@ -116,7 +115,7 @@ def test_in_the_darts_space_it_chooses_a_size_and_a_recipe():
     )
     train_final.train(arch="search", **QUICK, save="run")
     assert utils.read_json(Path("run/result.json"))["madds"] == found["madds"] <= 300_000
-    assert (config("run")["layers"], config("run")["batch_size"]) == (5, 10)
+    assert (config("run")["layers"], config("run")["batch_size"]) == (5, 64)
 
 
 def test_refusals():

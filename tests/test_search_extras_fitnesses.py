@@ -54,7 +54,7 @@ def test_minus_infinity_rules_a_cell_out(algo):
         return -np.inf if "avg_pool_3x3" in cell.ops else noise(cell) - 5
 
     found = search(fitness=without_pooling, space="nb201", algo=algo, generations=6, pop_size=12)
-    first, *_, last = ([m["fitness"] == -np.inf for m in x] for x in populations(found["folder"]))
+    first, *_, last = ([m["fitness"] is None for m in x] for x in populations(found["folder"]))
     assert "avg_pool" not in str(found) and sum(last) < sum(first)
 
 

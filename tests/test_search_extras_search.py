@@ -1,5 +1,10 @@
 """Tests of search_extras/search.py."""
 
+import contextlib
+import json
+import math
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -12,6 +17,7 @@ from support import (
     noise,
     populations,
     refusal,
+    write_table_of_cells,
 )
 from train_search import main, search
 
@@ -42,9 +48,54 @@ def test_a_random_search_keeps_its_best_cell_or_says_that_it_does_not(capsys):
     assert "best of the last generation" in capsys.readouterr().out
 
 
-def test_a_fitness_that_is_no_objective_is_warned_of(capsys):
-    search(fitness=noise, objectives=["params"], space="nb201", generations=1, pop_size=2)
-    assert "does not select on it" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("fitness", "objective"), [(noise, "params"), (noise, "novelty"), ("supernet", "madds")]
+)
+def test_a_fitness_that_is_no_objective_is_refused(fitness, objective):
+    with pytest.raises(ValueError, match="no objective selects on the fitness"):
+        search(fitness=fitness, objectives=[objective], space="nb201")
+
+
+@pytest.mark.parametrize("algo", ["evnas", "nevonas", "random", "regularized", "surrogate"])
+@pytest.mark.parametrize("queries", [1, 7, 33])
+def test_a_budget_of_queries_is_spent_exactly_also_across_a_failure(algo, queries):
+    def counted(cell):
+        if len(cells) == 5 and failures.pop():
+            raise RuntimeError
+        cells.append(cell)
+        return noise(cell)
+
+    cells, failures = [], [0, 1]
+    settings = {"space": "nb201", "fitness": counted, "save": "run", "resume": "run"}
+    with contextlib.suppress(ValueError):
+        search(**settings, algo=algo, max_queries=queries, pop_size=4)
+    failures += [0] * 9
+    found = search(**settings)
+    alive = [cell for cell in cells if not genotypes.is_dead(cell)]
+    assert len(set(cells)) == queries and found["fitness"] == max(map(noise, alive))
+
+
+def test_a_column_of_a_table_is_a_fitness_that_needs_no_images(monkeypatch):
+    valid, _ = write_table_of_cells("t.csv")
+    monkeypatch.setattr("runtime.datasets.load", None)
+    flags = "--space nb201 --table t.csv --max_queries 70 --save run --fitness".split()
+    assert "has no cifar_valid" in refusal(main, *flags, "cifar_valid")
+    assert "--fitness whose scores are fixed" in refusal(main, *flags, "supernet")
+    main([*flags, "cifar10_valid"])
+    scores = {m["genotype"]: m["fitness"] for members in populations("run") for m in members}
+    assert len(scores) == 70 and scores.items() <= valid.items()
+
+
+@pytest.mark.pictures
+def test_a_cell_that_is_ruled_out_leaves_every_file_valid_json():
+    def strict(cell):
+        return -math.inf if "none" in cell.ops else noise(cell)
+
+    search(fitness=strict, space="nb201", algo="nevonas", pop_size=8, generations=2, save="run")
+    texts = [path.read_text() for path in Path("run").glob("*.json")]
+    for text in texts + Path("run/history.jsonl").read_text().splitlines():
+        json.loads(text, parse_constant=pytest.fail)
+    assert None in [member["fitness"] for member in populations("run")[0]]
 
 
 def test_saves_that_wait_lose_nothing(monkeypatch):

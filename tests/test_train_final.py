@@ -212,3 +212,11 @@ def test_fine_tuning_keeps_the_features_and_replaces_the_classifier(script):
     assert len(other["classifier.weight"]) == 3
     assert checkpoints.load("other").spec.classes == ["x", "y", "z"]
     assert "another cell" in refusal(script.main, "--weights", "first", "--arch", "EvNAS_A")
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_a_default_length_gives_enough_steps(monkeypatch):
+    monkeypatch.setattr(train_final, "FEWEST_STEPS", 33)
+    toy = {"dataset": "shapes", "max_images": 20, "image_size": 8, "init_channels": 2}
+    train(**toy, arch="PlainCNN", save="run")  # whose 30 epochs have one step each
+    assert len(read_history(Path("run"))) == 33

@@ -1,5 +1,7 @@
 """Tests of train_search.py."""
 
+import collections
+import dataclasses
 import json
 import shlex
 from pathlib import Path
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import evolution
 import genotypes
 import novelty
 import train_final
@@ -25,9 +28,10 @@ from support import (
     populations,
     refusal,
     start,
+    weights,
     words,
 )
-from train_search import SearchFlags, main, search
+from train_search import SearchFlags, Supernet, main, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
@@ -112,7 +116,7 @@ def test_a_search_writes_its_folder_and_says_what_to_do_next(algo, space, capsys
     assert ("front" in result) == ("novelty" in last[0]) == (algo == "nevonas")
     assert torch.load("run/checkpoint.pt", weights_only=True)["history"][-1]["generation"] == 2
     output = capsys.readouterr().out
-    assert result["genotype"] in output and "warning: a generation has 2 batches for 3" in output
+    assert result["genotype"] in output and "batches of 6 images, so that each of the 3" in output
     assert output.endswith("python train_final.py --arch run --dataset shapes\n")
 
 
@@ -151,7 +155,7 @@ def test_the_supernet_learns_and_cells_differ_on_shapes():
     ],
 )
 def test_one_seed_gives_one_history_and_each_ablation_another(base, changes):
-    settings = SEARCH | base | {"pop_size": 6, "max_images": 120, "batch_size": 16}
+    settings = SEARCH | base | {"pop_size": 6, "max_images": 120}
     histories = [
         json.dumps(populations(search(**settings | change, save=f"run{n}")["folder"]))
         for n, change in enumerate([{}, {}, *changes])
@@ -224,7 +228,7 @@ def test_mixed_precision(precision):
 
 
 def test_loss_scaling_skips_a_step_that_overflows():
-    run = scorer(precision="float16")
+    run = scorer(precision="float16", batch_size=10)
     run.learner.scaler = torch.amp.GradScaler("cpu", 2.0**60)
     before = [p.clone() for p in run.net.parameters()]
     run.train(genes(2), 0)
@@ -269,3 +273,65 @@ def test_bad_settings_are_refused_before_anything_is_written(flags, cause):
 
 def test_an_absent_gpu():
     assert "--device cpu" in refusal(main, "--gpu", torch.cuda.device_count())
+
+
+@dataclasses.dataclass
+class Stateful(evolution.GeneticAlgorithm):
+    knn: int = 0  # which is a flag's name
+    notes: dict = dataclasses.field(default_factory=dict)
+
+    def _breed(self):
+        self.mutate_rate *= 0.9
+        ages = self.notes.setdefault(("ages", 1), collections.deque(maxlen=2))
+        ages.append(np.float32(self.rng.random()))
+        self.notes.setdefault("rng", np.random.default_rng(self.knn))
+        self.notes.setdefault("met", set()).add(self.population[0].tobytes())
+        shift = sum(ages) + self.notes["rng"].random() + len(self.notes["met"])
+        return (super()._breed() + shift) % 1
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_a_new_algorithm_gets_the_flags_the_training_and_exact_resuming(monkeypatch):
+    monkeypatch.setitem(evolution.ALGORITHMS, "mine", Stateful)
+    settings = {"algo": "mine", "fitness": noise, "pop_size": 6, "mutate_rate": 0.8, "knn": 2}
+    search(**settings, generations=7, save="whole")
+    search(**settings, generations=4, save="run")
+    search(fitness=noise, generations=7, resume="run")
+    assert populations("run") == populations("whole")
+    assert torch.load("run/checkpoint.pt")["algorithm"]["knn"] == 2
+    for theirs in "evnas", "nevonas":
+        monkeypatch.setitem(
+            evolution.ALGORITHMS, "same", type("Same", (evolution.ALGORITHMS[theirs],), {})
+        )
+        first, second = (search(**SEARCH, algo=algo)["folder"] for algo in ("same", theirs))
+        assert populations(first) == populations(second)
+        torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+
+
+def test_state_that_cannot_be_stored_is_refused_at_the_first_save(monkeypatch):
+    monkeypatch.setitem(evolution.ALGORITHMS, "mine", WithAModel)
+    with pytest.raises(ValueError, match="cannot store the Linear in model"):
+        search(algo="mine", fitness=noise, save="run")
+    assert not Path("run/checkpoint.pt").exists()
+
+
+class WithAModel(evolution.RandomSearch):
+    def __init__(self, shape, pop_size, rng):
+        super().__init__(shape, pop_size, rng)
+        self.model = torch.nn.Linear(1, 1)
+
+
+@pytest.mark.usefixtures("_unchecked")
+@pytest.mark.parametrize("pop_size", [2, 7, 10])
+def test_every_individual_trains_in_every_generation(pop_size, monkeypatch):
+    def loss(self, alpha, *batch, original=Supernet.loss):
+        trained.add(alpha.numpy().tobytes())
+        return original(self, alpha, *batch)
+
+    trained = set()
+    monkeypatch.setattr(Supernet, "loss", loss)
+    search(**SEARCH | {"pop_size": pop_size, "generations": 1})
+    assert len(trained) == pop_size
+    for more in {"batch_size": 20}, {"pop_size": 11}:
+        with pytest.raises(ValueError, match="some would never train"):
+            search(**SEARCH | {"pop_size": pop_size} | more)

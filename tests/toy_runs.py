@@ -16,6 +16,7 @@ from support import CELL_201, SEARCH, TRAIN
 
 RECORD = Path(__file__).parent / "data/toy_runs.json"
 FINALISTS = {"finalists": 3, "finalist_steps": 8, "final_channels": 2, "final_num_cells": 1}
+SEARCH = SEARCH | {"batch_size": 6}
 RUNS = {
     "evnas": SEARCH | {"space": "darts", "layers": 3, "nodes": 2},
     "nevonas": SEARCH | {"algo": "nevonas", "generations": 3, "accumulate": 2},

@@ -20,6 +20,7 @@ from train_search import Supernet
 
 
 def current() -> dict[str, str]:
+    known.digest.cache_clear()
     things: list[Any] = [Learner, Supernet.loss, Trainer.loss, Trainer.cross_entropy, muon.turn]
     things.append(inspect.unwrap(model_search.calibrate))
     for module in operations, model_search, model, pooled, probes:

@@ -1,0 +1,50 @@
+"""Tests of experiments/benchmark.py."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import experiment
+import genotypes
+import utils
+from support import refusal, write_table_of_cells
+from train_search import search
+
+ALGORITHMS = ["evnas", "nevonas", "random", "regularized", "surrogate"]
+
+
+@pytest.mark.pictures
+def test_each_row_is_the_search_that_its_flags_give():
+    valid, test = write_table_of_cells("t.csv")
+    experiment.main("benchmark --table t.csv --seeds 4 9 --max_queries 25 --save b".split())
+    files = {"table.md", "table.csv", "table.tex", "runs.csv", "results.json", "regret1.png"}
+    assert {path.name for path in Path("b").iterdir()} == files
+    with open("b/runs.csv", encoding="utf-8") as file:
+        runs = list(csv.DictReader(file))
+    assert [run["label"] for run in runs[::2]] == ALGORITHMS
+    common = {"space": "nb201", "table": "t.csv", "fitness": "cifar10_valid", "max_queries": 25}
+    for run in runs[1::2]:
+        size = {} if run["label"] in ALGORITHMS[3:] else {"pop_size": 20}
+        cell = search(**common | size, algo=run["label"], seed=9)["genotype"]
+        assert cell == run["cell"] and not genotypes.is_dead(genotypes.parse(cell))
+        assert float(run["regret at 25"]) == pytest.approx(max(valid.values()) - valid[cell])
+        assert float(run["test accuracy"]) == test[cell]
+    regrets = [float(run["regret at 25"]) for run in runs[:2]]
+    mean, deviation = np.mean(regrets), np.std(regrets, ddof=1)
+    assert f"| {mean:.2f} ± {deviation:.2f} |" in Path("b/table.md").read_text("utf-8")
+    assert rf"& {mean:.2f} $\pm$ {deviation:.2f} &" in Path("b/table.tex").read_text("utf-8")
+    curves = np.array(
+        utils.read_json(Path("b/results.json"))["regret_by_query"]["cifar10_valid"]["evnas"]
+    )
+    assert curves.shape == (2, 25) and (np.diff(curves) <= 0).all() and [*curves[:, -1]] == regrets
+    again = refusal(experiment.main, *"benchmark --table t.csv --save b".split())
+    assert "already holds results" in again
+
+
+def test_rows_of_ones_own_stay_text():
+    write_table_of_cells("t.csv")
+    flags = "benchmark --table t.csv --repeats 1 --max_queries 5 --save b --settings".split()
+    experiment.main([*flags, "--algo random", "--no_crossover"])
+    assert r"cifar10\_valid: {-}{-}no\_crossover & 1 &" in Path("b/table.tex").read_text("utf-8")
