@@ -265,12 +265,6 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def cores() -> int:
-    """This process's share of the cores that its job may use."""
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return allowed // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-
-
 @contextmanager
 def main_first() -> Iterator[None]:
     """Each machine's first process goes ahead, so that a data set is downloaded once."""

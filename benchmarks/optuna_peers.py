@@ -19,10 +19,10 @@ from experiments import benchmark, series
 from genotypes import PRIMITIVES_201, Genotype201
 
 COLUMNS = ["cifar10_valid", "cifar100_valid", "imagenet16_valid"]
-MOST_TRIALS = 10  # times the queries, for a sampler that keeps to cells that it knows
+MOST_TRIALS = 3  # times the queries, for a sampler that keeps to cells that it knows
 
 
-def picks(sampler, table, column, queries):
+def picks(sampler, table, column, queries, top):
     """After each distinct cell, the best so far."""
     import optuna
 
@@ -37,6 +37,8 @@ def picks(sampler, table, column, queries):
             known[cell] = table.accuracy(cell, column)
             best.append(max(known, key=known.get))
         study.tell(trial, known[cell])
+        if known[cell] == top:  # no later trial could change the outcome
+            break
     return best + best[-1:] * (queries - len(best))
 
 
@@ -55,7 +57,7 @@ def main():
         top, runs = np.max([table.accuracy(cell, column) for cell in table.cells()]), []
         for seed in range(args.seeds):
             sampler = getattr(optuna.samplers, args.sampler)(seed=seed)
-            chosen = picks(sampler, table, column, args.max_queries)
+            chosen = picks(sampler, table, column, args.max_queries, top)
             regrets = [top - table.accuracy(cell, column) for cell in chosen]
             runs.append(benchmark.figures(regrets, table.accuracies(chosen[-1]), column))
         print(series.tabulate({f"{column}: {args.sampler}": runs}), flush=True)

@@ -4,7 +4,9 @@ Memory holds the list of files and a few batches a worker, whatever the size of 
 """
 
 import itertools
+import os
 import signal
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -121,6 +123,12 @@ def _stop_quietly(worker: int) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
+def _cores() -> int:
+    """This process's share of the cores that its job may use."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return allowed // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 class _Keys:
     """The batches of the pass under way. The loader and its workers outlive a pass."""
 
@@ -138,7 +146,7 @@ class Stream(Split):
     ) -> None:
         self.source, self.spec, self.device = source, spec, device
         self.labels = torch.from_numpy(source.labels)
-        self.workers = min(8, utils.cores()) if workers is None else workers
+        self.workers = min(8, _cores()) if workers is None else workers
         if self.workers and device.type == "cpu" and utils.has("backends/"):
             from backends import threads
 

@@ -140,9 +140,20 @@ class Earlier:
         splits = {k: images.subset(sides == k) for k in found.splits if (sides == k).any()}
         trained = set(images.labels[sides == "train"])
         if "test" not in splits or len(trained) < len(found.classes):  # it is only a part of it
+            self._refuse_trained_groups(found, before)
             return found
         drawn = ["test"] if "test" in before.drawn else found.drawn
         return replace(found, splits=splits, drawn=drawn)
+
+    def _refuse_trained_groups(self, found: Catalog, before: Catalog) -> None:
+        """New images of a patient whom the weights know would flatter the test."""
+        shared = {*found.splits["test"].groups} & {*before.splits["train"].groups} - {""}
+        related = not {*found.classes}.isdisjoint(before.classes)
+        if shared and related and getattr(self.flags, "weights", None):
+            raise UserError(
+                f"the weights were trained on the groups that could be held out, such as "
+                f"{min(shared)!r}: add images of new groups, {groups.OR_NONE}"
+            )
 
 
 def _joined(parts: list[Source]) -> Source:

@@ -151,7 +151,7 @@ def roles(
     # In labels.csv, a lone column of speakers holds the classes.
     if group is None and (len(others) > 1 or not names_labels(path)):
         group = numbers.get(groups.usual(others.values()) or "")
-    others = {n: name for n, name in others.items() if n != group}
+    others = {n: name for n, name in others.items() if n != group and name not in _REMARKS}
     if asked and plain(asked) not in numbers:
         group = None
     if not labels:
@@ -206,12 +206,11 @@ def _is_binary(n: int, rows: Fields) -> bool:
 
 def _one_hot(path: Path, columns: Columns, rows: Fields) -> list[int]:
     """The columns of 0s and 1s, if they are the classes. One of those may well be called Y."""
-    telling = [n for n, name in columns.items() if name not in _REMARKS]
-    binary = [n for n in telling if _is_binary(n, rows)]
-    named = {*columns.values()} & {*(SURE_LABELS if binary == telling else LABELS)}
+    binary = [n for n in columns if _is_binary(n, rows)]
+    named = {*columns.values()} & {*(SURE_LABELS if binary == [*columns] else LABELS)}
     if len(binary) < 2 or named:
         return []
-    if others := [columns[n] for n in telling if len({x[n] for x in rows}) > 1 and n not in binary]:
+    if others := [columns[n] for n in columns if len({x[n] for x in rows}) > 1 and n not in binary]:
         raise UserError(
             f"{path} could have the classes in {others[0]} or in its columns of 0s and 1s: "
             "keep only the images' names and the classes"

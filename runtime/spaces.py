@@ -32,12 +32,6 @@ class Space:
     final_size: tuple[int, int]  # (C, depth) of the network that train_final.py builds
 
 
-def _network_201(
-    C: int, num_classes: int, depth: int, auxiliary: bool, cell: Any, in_channels: int = 3
-) -> nn.Module:
-    return model.Network201(C, num_classes, depth, cell, in_channels)
-
-
 def darts_space(primitives: list[str], nodes: int) -> Space:
     return Space(
         name="darts",
@@ -60,7 +54,7 @@ def nb201_space(primitives: list[str]) -> Space:
         derive=partial(genotypes.derive_201, primitives=primitives),
         decode=partial(genotypes.decode_201, primitives=primitives),
         supernet=partial(model_search.Network201, primitives=primitives),
-        network=_network_201,
+        network=lambda C, classes, depth, _, *rest: model.Network201(C, classes, depth, *rest),
         depth_flag="num_cells",
         final_size=(16, 5),
     )

@@ -191,8 +191,16 @@ def _alone() -> Iterator[None]:
 def can_fork() -> bool:
     """Whether copies of this process could train side by side. None can once autograd saw a GPU."""
     allowed = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    spare_cores = utils.world_size() == 1 and min(torch.get_num_threads(), utils.cores()) > 1
-    return allowed and spare_cores and not torch.accelerator.is_available()
+    return (
+        allowed
+        and utils.world_size() == 1
+        and _cores() > 1
+        and not torch.accelerator.is_available()
+    )
+
+
+def _cores() -> int:
+    return min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
 
 
 def _stop_quietly(worker: int) -> None:
@@ -206,7 +214,7 @@ def _share_out(task: Callable[[str], Any], keys: list[str], fork: bool) -> Itera
             cast(Dataset[str], keys),
             batch_size=None,
             collate_fn=lambda key: {key: task(cast(str, key))},
-            num_workers=min(len(keys), torch.get_num_threads(), utils.cores()),
+            num_workers=min(len(keys), _cores()),
             worker_init_fn=_stop_quietly,
             multiprocessing_context="fork",
         )

@@ -52,6 +52,9 @@ def test_new_images_of_known_groups_stay_on_their_groups_side():
     train(**BARE, weights="run", save="tuned")
     before, now = (stored_splits(run)["test"] for run in ("run", "tuned"))
     assert sorted(name.replace("7_", "1_") for name in now) == sorted(before)
+    units([n for n in range(40) if f"images/1_{n}.png" not in before], week=8)
+    with pytest.raises(ValueError, match=r"trained on the groups.*--groups none"):
+        train(**BARE, weights="run")
 
 
 def test_a_trainings_folder_means_that_network():

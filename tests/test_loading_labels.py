@@ -138,6 +138,7 @@ def test_folders_are_spelt_likewise(capsys):
         ("export.csv", "annotator,choice,id,image", lambda n: f"1,{n % 2},{n + 50},/data/{n}.png"),
         ("labels.txt", "image\tlabel", lambda n: f"{n}.png\t{n % 2}"),
         ("train.txt", "", lambda n: f"images/{n}.png {n % 2}"),
+        ("labels.csv", "file,finding,notes", lambda n: f"{n}.png,{n % 2},seen {n}"),
         ("labels.csv", "file,speaker", lambda n: f"{n}.png,{n % 2}"),
     ],
 )
