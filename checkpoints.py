@@ -114,6 +114,8 @@ class Classifier:
             dynamic_shapes=({0: torch.export.Dim("batch")},),
             verbose=False,
         )
+        for node in program.model.graph.all_nodes():  # their stack traces have the user's paths
+            node.metadata_props.clear()
         program.model.metadata_props["evnas"] = json.dumps(asdict(self.spec))
         content = io.BytesIO()
         onnx.save(program.model_proto, content)

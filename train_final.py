@@ -235,6 +235,9 @@ def _flags(kind: type[TrainFlags], given: Settings) -> tuple[TrainFlags, Any]:
         from loading import inheritance
 
         implied |= inheritance.settings(Path(implied["splits_of"]), kind.SCRIPT, given)
+    if given.get("epochs") and implied.get("warmup_epochs"):  # which keeps its share of them
+        share = implied["warmup_epochs"] / implied["epochs"]
+        implied["warmup_epochs"] = math.ceil(share * given["epochs"])
     space = space_of(parse_cell((implied | given)["arch"], "--arch")).name
     flags = flags or kind.resolve(implied | given | {"resume": None}, space=space)
     with torch.device("meta"):  # which refuses an unfit skeleton before any image is read

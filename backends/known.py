@@ -9,6 +9,7 @@ import functools
 import hashlib
 import inspect
 import itertools
+import os
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,7 @@ from backends.digests import DIGESTS
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 _FREE = "annotation", "returns", "type_comment", "type_params", "kind", "ctx"
-_TORCH = str(Path(torch.__file__).parent)
+_TORCH = str(Path(torch.__file__).parent) + os.sep
 
 
 def _words(node: Any) -> Iterator[str]:
@@ -61,7 +62,8 @@ def _lookups(thing: Any) -> list[tuple[Any, str]]:
     found: list[tuple[Any, str]] = [] if isinstance(thing, type) else [({"": thing}, "")]
     if isinstance(thing, type):
         for base in thing.__mro__[:-1]:
-            methods = (name for name, x in vars(base).items() if callable(x))
+            # Python 3.14 keeps a class's annotations in a function.
+            methods = (k for k, x in vars(base).items() if callable(x) and "__annotate" not in k)
             names = ["forward"] if base.__module__.startswith("torch.") else sorted(methods)
             found += [(vars(base), name) for name in names if name in vars(base)]
     for space, name in found:  # which grows

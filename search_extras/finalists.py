@@ -31,6 +31,7 @@ def decide(trials: Trials, save: Callable[[], None]) -> dict[str, Any]:
     running, images = trials.finalists, len(trials.val)
     chance = 100 * int(trials.val.labels.bincount().max()) / images
     enough = chance + max(3 * _error(chance, images), (100 - chance) / 10)
+    enough = min(enough, (chance + 100) / 2)  # where one class has nearly all of the images
     for steps, seeds, keep in _ROUNDS:
         first_round, full_length = steps == _ROUNDS[0].steps, steps == 1
         places = max(2, math.ceil(len(trials.finalists) * keep))
@@ -72,7 +73,8 @@ def _error(top1: float, images: int) -> float:
 
 def _winner(best: Member, trials: Trials) -> tuple[Member, str]:
     if not trials.kept or best is trials.kept[0]:
-        return best, "The winner had the highest validation accuracy."
+        among = "" if all(map(trials.may_win, trials.finalists)) else " of those within the limits"
+        return best, f"The winner had the highest validation accuracy{among}."
     default, sampling = trials.kept[0], _error(best["val_top1"], len(trials.val))
     of_seeds = [
         m.figures.get("val_deviation", sampling) / m["seeds"] ** 0.5 for m in (best, default)

@@ -83,6 +83,14 @@ class ExtendedSearch(Search):
         net, shape = self.sizes.network(cell), self.sizes.image_shape
         return latency.milliseconds(net, shape, self.fitness.device)
 
+    def _latency_of_network(self, member: Member) -> float:
+        from backends import latency
+        from train_final import TrainFlags
+
+        classes, shape = self._dimensions()
+        blueprint = TrainFlags.resolve(member.training | {"arch": member.genotype}).blueprint()
+        return latency.milliseconds(blueprint.build(classes, shape[0]), shape, self.fitness.device)
+
     def _dimensions(self) -> tuple[int, tuple[int, ...]]:
         if self.data:
             return len(self.data.spec.classes), self.data.final_shape
@@ -251,6 +259,8 @@ class ExtendedSearch(Search):
         cells = [member.cell for member in members]
         scorers = {"fitness": self.fitness, **self.measures}
         figures = {k: fitnesses.score_cells(x, cells) for k, x in scorers.items() if k != "latency"}
+        if "latency" in self.objectives:
+            figures["latency"] = np.array(list(map(self._latency_of_network, members)))
         if "novelty" in self.objectives:
             items = list(map(genotypes.connections, cells))
             figures["novelty"] = novelty.novelty(items, self.archive, self.flags.knn)

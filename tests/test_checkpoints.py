@@ -16,7 +16,7 @@ import evaluate
 import genotypes
 import model
 import utils
-from support import SEARCH, TRAIN, refusal, weights
+from support import ROOT, SEARCH, TRAIN, refusal, weights
 from train_final import train
 from train_search import search
 
@@ -130,6 +130,8 @@ def test_weights_that_do_not_fit_are_refused_whole():
 def test_onnx_runtime_gives_the_same_logits():
     train(**TRAIN | {"image_size": 9}, save="run")
     evaluate.main(["--weights", "run", "--onnx", "net.onnx"])
+    for folder in ROOT, Path(torch.__file__).parent:
+        assert str(folder).encode() not in Path("net.onnx").read_bytes()
     session, net = onnxruntime.InferenceSession("net.onnx"), checkpoints.load("run").net
     for batch in 1, 5:
         x = torch.randn(batch, 3, 9, 9)

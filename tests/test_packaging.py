@@ -62,7 +62,8 @@ def test_a_wheel_and_checkpoints_both_ways(repository):
     assert (site / "evnas/backends/kernels.c").exists()
     for commit in "d37fe01", "98ccb68":
         shutil.unpack_archive(ROOT / f"tests/data/runs_{commit}.tar.xz", commit)
-    assert run(sys.executable, "-c", RELEASED_RUNS, path=site).count("resuming") == 5
+    output = run(sys.executable, "-c", RELEASED_RUNS, path=site)
+    assert output.count("resuming") == 5 and "as it is written" not in output
     run(site / "bin/evnas-train", *words(PLAIN), "--save", "installed", path=site)
     ours = train(**PLAIN, save="checkout")
     assert evaluate.evaluate(weights="installed")["top1"] == ours["top1"]

@@ -12,13 +12,14 @@ import checkpoints
 import evaluate
 import experiment
 import genotypes
+import model
 import networks
 import train_final
 import utils
 from networks import pooled
 from search_extras.trials import Trials
 from stand_ins import Graph, pretend_cuda
-from support import SEARCH, TRAIN, image_folder, refusal, weights, words
+from support import SEARCH, TRAIN, image_folder, noise_images, npz, refusal, weights, words
 from train_search import SearchFlags, main, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -122,3 +123,22 @@ def test_refusals():
     assert "no network is within" in refusal(main, *words(OWN), "--max_params", 1e-5)
     assert not Path("runs").exists()
     assert "NAS-Bench-201 cells" in refusal(train_final.main, *words(TRAIN), "--skeleton", "plain")
+
+
+def test_a_shorter_training_has_a_shorter_warm_up():
+    train_final.train(**QUICK | {"epochs": 3}, arch="PlainCNN", init_channels=2, save="run")
+    assert config("run")["warmup_epochs"] == 1  # and not 5, as of its own 30 epochs
+
+
+def test_each_whole_network_is_timed_as_it_is(monkeypatch):
+    monkeypatch.setattr("backends.latency.milliseconds", lambda net, *_: model.count_params(net))
+    found = search(**OWN | {"finalists": 3, "finalist_steps": 1}, objectives="accuracy latency")
+    assert all(one["latency"] == one["params"] for one in [found, *found["finalists"]])
+
+
+def test_rare_classes_and_limits_leave_the_verdict_true(monkeypatch):
+    monkeypatch.setattr("search_extras.trials.Trials._train", lambda *_: [0.1, 100.0])
+    npz(noise_images(400, 8, 8), np.arange(400) < 20)
+    own = {"dataset": "set.npz", "max_images": None, "finalists": 2, "max_params": 0.002}
+    verdict = search(**OWN | own, no_flip=True)["verdict"]
+    assert verdict.endswith("highest validation accuracy of those within the limits.")
