@@ -24,8 +24,8 @@ _GRAPHS, _MERGED, _TRITON = "CUDA graphs", "the merged pass", "the Triton scorer
 class Cuda(Cpu):
     calls_to_replay = replay.EAGER_CALLS + 2
     PARTS: ClassVar = {
-        _GRAPHS: "training takes about five times as long. To be recorded, an operation must not "
-        "read a tensor's values, as .item() does",
+        _GRAPHS: "training takes about five times as long. Another version of torch may bring "
+        "them back",
         _MERGED: "the supernet trains two to three times as long. Another version of torch may "
         "bring it back",
         _TRITON: "scoring takes several times as long. It needs the package triton, a C compiler "

@@ -111,7 +111,10 @@ class Unrecordable(nn.Module):
 
 def with_operation(kind, settings, fallbacks=0):
     """A search with a user's operation in the place of NAS-Bench-201's pooling."""
-    with mock.patch.dict(operations.OPS, avg_pool_3x3=lambda C, stride, affine: kind()):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(operations.OPS, avg_pool_3x3=lambda *_: kind()))
+        if fallbacks:  # a recording is tried only if the operation passes for a known one
+            stack.enter_context(mock.patch("backends.known.is_known", lambda thing: True))
         yield from whole_run(train_search.search, settings, fallbacks)
 
 

@@ -129,6 +129,7 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
 
     stand_ins = {
         "backends.choose": choose,
+        "backends.known.is_known": lambda thing: True,  # in spite of these stand-ins
         "backends.Cuda.replayed": lambda self, function: traced(function),
         "backends.fused.fused_kernels": NoKernels(),
         "runtime.training.Learner.steps": staticmethod(steps),

@@ -120,7 +120,12 @@ def _collate(pairs: list[tuple[Tensor, int]]) -> Any:
 
 def _stop_quietly(worker: int) -> None:
     """A cluster's SIGTERM reaches a loader's workers too, whose death would hide our advice."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    def stop(*_: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the loader may send another
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)
 
 
 def _cores() -> int:

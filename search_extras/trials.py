@@ -204,7 +204,13 @@ def _cores() -> int:
 
 
 def _stop_quietly(worker: int) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or its death would hide our advice
+    """A cluster's SIGTERM reaches the forks too, whose death would hide our advice."""
+
+    def stop(*_: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the loader may send another
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)
 
 
 def _share_out(task: Callable[[str], Any], keys: list[str], fork: bool) -> Iterator[dict[str, Any]]:

@@ -80,7 +80,7 @@ def assert_merged_is_plain(net, images, alpha):
         loss = F.cross_entropy(logits, torch.arange(len(images)))
         running = [x.clone() for x in net.buffers() if x.is_floating_point()]
         results.append((logits, torch.autograd.grad(loss, list(net.parameters())), running))
-    assert backend.standard
+    assert backend.merges
     (logits, grads, running), (our_logits, our_grads, our_running) = results
     torch.testing.assert_close(our_logits, logits, atol=1e-4, rtol=0)
     torch.testing.assert_close(our_running, running, atol=1e-5, rtol=1e-4)
@@ -207,14 +207,15 @@ def scorer(**settings):
     return train_search.Supernet(flags, data, CPU)
 
 
+STEPS = SEARCH | {"batch_size": 10}
 RUNS = {
-    "nb201": (search, SEARCH | {"max_images": 90, "generations": 3, "mutate_rate": 1}),
+    "nb201": (search, STEPS | {"max_images": 90, "generations": 3, "mutate_rate": 1}),
     "darts": (
         search,
-        SEARCH | {"max_images": 70, "space": "darts", "layers": 3, "pop_size": 2, "nodes": 2},
+        STEPS | {"max_images": 70, "space": "darts", "layers": 3, "pop_size": 2, "nodes": 2},
     ),
-    "racing": (search, SEARCH | {"max_images": 90, "race": True, "bn": "running", "accumulate": 2}),
-    "batch": (search, SEARCH | {"max_images": 90, "bn": "batch", "eval_batch_size": 9}),
+    "racing": (search, STEPS | {"max_images": 90, "race": True, "bn": "running", "accumulate": 2}),
+    "batch": (search, STEPS | {"max_images": 90, "bn": "batch", "eval_batch_size": 9}),
     "final": (train_final.train, TRAIN | {"max_images": 45, "epochs": 4, "drop_path_prob": 0.5}),
     "float16": (
         train_final.train,
@@ -343,6 +344,7 @@ def test_a_fault_costs_only_its_own_part(fault, fused, monkeypatch, capsys):
         monkeypatch.setattr(torch.cuda, "graph", fail)
     else:
         add_operation(monkeypatch, lambda C, stride, affine: Reads())
+        monkeypatch.setattr(backends.known, "is_known", lambda thing: True)  # so that it is tried
         cause, parts = "stream is capturing", [graphs]  # the others take only the papers' cells
     search(**SEARCH | {"generations": 1, "pop_size": 2}, precision="float16", save="run")
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("note"))

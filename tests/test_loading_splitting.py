@@ -55,7 +55,7 @@ def test_val_validates_beside_test_and_tests_when_alone():
 
 
 def test_changed_data_does_not_resume():
-    train_search.search(**SEARCH | {"dataset": image_folder("set")}, save="run")
+    train_search.search(**SEARCH | {"dataset": image_folder("set", count=8)}, save="run")
     Path("set/a/0.png").unlink()
     assert "the data has changed" in refusal(train_search.main, "--resume", "run")
 

@@ -68,7 +68,7 @@ def test_from_a_search_to_an_exported_network(capsys):
     command = shlex.split(closing.splitlines()[-1])[2:]
     assert command == ["--arch", "search", "--dataset", "shapes"]
     train_final.main([*command, *words(QUICK), "--save", "run"])
-    assert (found["training"] | {"epochs": 1}).items() <= config("run").items()
+    assert (found["training"] | {"epochs": 1, "warmup_epochs": 1}).items() <= config("run").items()
     assert config("run")["no_flip"] and config("run")["image_size"] == 8
     trained = train_final.train(resume="run", epochs=2)
     assert (trained["params"], trained["madds"]) == (found["params"], found["madds"])
