@@ -1,6 +1,7 @@
 """Tests of backends/known.py and probes.py: what a reader edits is what runs."""
 
 import collections
+import functools
 import json
 import re
 import shutil
@@ -123,30 +124,33 @@ LATE_EDITS = {
 }
 
 
-@pytest.mark.usefixtures("_unchecked")
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("edit", LATE_EDITS)
-def test_an_edit_in_the_middle_of_a_run_takes_effect(edit, device, monkeypatch):
-    def late_loss(backend, edit):
-        settings = DARTS_SEARCH | {"backend": backend, "batch_size": 5}
-        settings |= {"learning_rate": 1e-9, "learning_rate_min": 0}  # or rounding would add up
-        flags = train_search.SearchFlags.resolve(settings)
+@functools.cache
+def late_loss_and_logits(backend, edit):
+    settings = DARTS_SEARCH | {"backend": backend.replace("cuda", "auto"), "max_images": 24}
+    settings |= {"batch_size": 3, "learning_rate": 1e-9, "learning_rate_min": 0}  # no drift
+    flags = train_search.SearchFlags.resolve(settings)
+    with pytest.MonkeyPatch.context() as patch:
+        if backend == "cuda":
+            stand_ins.pretend_cuda(patch)
         supernet = train_search.Supernet(flags, flags.load_data(CPU), CPU)
         genes = train_search.make_algorithm(flags).ask()
         supernet.train(genes, 0)
-        with monkeypatch.context() as patch:
-            edit(supernet.net, patch)
-            loss = supernet.train(genes, 1).loss
-            alpha, images = torch.from_numpy(genes[0]).float(), supernet.calibration
-            with torch.no_grad():
-                return torch.tensor(loss), supernet.backend.scorer(alpha, images)(images).clone()
+        assert backend != "cuda" or stand_ins.Graph.replays
+        if edit:
+            LATE_EDITS[edit](supernet.net, patch)
+        loss = supernet.train(genes, 1).loss
+        alpha, images = torch.from_numpy(genes[0]).float(), supernet.calibration
+        with torch.no_grad():
+            return torch.tensor(loss), supernet.backend.scorer(alpha, images)(images).clone()
 
-    if device == "cuda":
-        stand_ins.pretend_cuda(monkeypatch)
-    wanted, unedited = late_loss("plain", LATE_EDITS[edit]), late_loss("plain", lambda *_: None)
+
+@pytest.mark.usefixtures("_unchecked")
+@pytest.mark.parametrize("edit", LATE_EDITS)
+def test_an_edit_in_the_middle_of_a_run_takes_effect(edit):
+    wanted, unedited = late_loss_and_logits("plain", edit), late_loss_and_logits("plain", None)
     assert abs(wanted[0] - unedited[0]) + (wanted[1] - unedited[1]).abs().max() > 1e-3
-    torch.testing.assert_close(late_loss("auto", LATE_EDITS[edit]), wanted, atol=3e-4, rtol=0)
-    assert (stand_ins.Graph.replays > 0) or device == "cpu"
+    for backend in "auto", "cuda":
+        torch.testing.assert_close(late_loss_and_logits(backend, edit), wanted, atol=3e-4, rtol=0)
 
 
 def test_the_rest_stays_fast_and_checked_and_one_line_says_what_does_not(monkeypatch, capsys):
