@@ -27,11 +27,12 @@ def kinds_of_layers(net: nn.Module, work: Work) -> set[Hashable]:
     """What a check of this network vouches for. A library picks its routine by such things."""
     settings = "kernel_size", "stride", "padding", "dilation", "head"
     use = work.dtype, work.trains, bool(work.gene_shape)
-    return {
-        (use, type(layer), getattr(layer, "groups", 1) > 1, *map(vars(layer).get, settings))
-        for layer in net.modules()
-        if not isinstance(layer, Zero | nn.Identity)
-    }
+
+    def kind(layer: nn.Module) -> Hashable:
+        grouped, wide = getattr(layer, "groups", 1) > 1, getattr(layer, "in_channels", 0) >= 8
+        return use, type(layer), grouped, wide, *map(vars(layer).get, settings)
+
+    return {kind(layer) for layer in net.modules() if not isinstance(layer, Zero | nn.Identity)}
 
 
 def fault(kind: type[Cpu], net: nn.Module, work: Work) -> str | None:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import model_search
-from backends import folded, kernels, known, plan
+from backends import folded, kernels, known, plan, winograd
 from backends.plan import Kind, Plan
 from model_search import MixedNodes
 from runtime.training import Backend, Learner, Scorer, Work
@@ -63,6 +63,9 @@ class Cpu(Backend):
         if self.work.device.type == "cpu":
             chains = (op for op in net.modules() if plan.kind(op) in _CHAINS)
             self.parts |= {op: functools.partial(_chain, op, plan.kind(op)) for op in chains}
+            self.parts |= {
+                x: functools.partial(_block, x) for x in net.modules() if plan.is_block(x)
+            }
             bns = (bn for bn in net.modules() if type(bn) is nn.BatchNorm2d and plan.is_usual(bn))
             self.parts |= {bn: functools.partial(_normalise, bn=bn) for bn in bns}
         if (new := self.edits - self.work.verdict.checked) and not self.work.trial:
@@ -101,7 +104,7 @@ class Cpu(Backend):
         if self.work.bn == "batch" or not self.folds or known.everything_is_hooked():
             return super().scorer(alpha, calibration)
         self.settle_bn(alpha, calibration)
-        twin = folded.fold(self.net, self.plans)
+        twin = folded.fold(self.net, self.plans, self.parts)
         return lambda images: twin(images, alpha)
 
 
@@ -126,8 +129,7 @@ def _mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
     states = dict(enumerate(inputs))
     for source, ops in enumerate(plan.leaving):
         x = states[source]
-        by_torch = any(op.kind == "conv" for op in ops) or not kernels.takes(x)
-        rectified = x.relu() if by_torch else None
+        rectified = None if kernels.takes(x) else x.relu()
         pooled: dict[Kind, tuple[nn.Module, Tensor]] = {}
         together = plan.space == "nb201" and kernels.takes_whole(x) and not weights.requires_grad
         for row, column, _, target, op, kind in ops:
@@ -170,11 +172,22 @@ def _chain(
             x = kernels.separable(_normalise(x, layers[2]), *layers[4:])
     elif layers[0].kernel_size == layers[0].stride == (1, 1) and kernels.takes(x):
         x = kernels.pointwise(x, layers[0].weight.flatten(1).T, x.new_zeros(last_bn.num_features))
+    elif kind == "conv" and winograd.is_dense(layers[0]) and winograd.takes(x, layers[0].weight):
+        x = winograd.convolve(x, layers[0].weight)
     else:
         x = x.relu() if rectified is None else rectified
         for layer in layers:
             x = layer(x)
     return _normalise(x, last_bn, weight, node)
+
+
+def _block(block: Any, x: Tensor) -> Tensor:
+    _, conv, *pools, bn = block
+    if winograd.is_dense(conv) and winograd.takes(x, conv.weight):
+        return _normalise(winograd.convolve(x, conv.weight, pool=bool(pools)), bn)
+    for layer in block[:-1]:
+        x = layer(x)
+    return _normalise(x, bn)
 
 
 def _normalise(x: Tensor, bn: Any, weight: Tensor | None = None, node: Any = None) -> Tensor:

@@ -102,7 +102,7 @@ class Cuda(Cpu):
         with self.scoring.autocast():
             if self.work.bn == "batch" or not self.folds or known.everything_is_hooked():
                 return self(images, alpha)
-            return folded.fold(self.net.eval(), self.plans)(images, alpha)
+            return folded.fold(self.net.eval(), self.plans, {})(images, alpha)
 
     def exact(self) -> Cpu:
         return Cpu(self.net, self.work)

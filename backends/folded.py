@@ -13,14 +13,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from backends import kernels, plan
+from backends import kernels, plan, winograd
 from backends.kernels import Separable
 from backends.plan import Op, Plan
 
 
-def fold(net: nn.Module, plans: dict[nn.Module, Plan]) -> nn.Module:
-    """A twin of a supernet in eval mode, for the alpha that it is first called with."""
-    parts: dict[nn.Module, Callable[..., Any]] = {}
+def fold(net: nn.Module, plans: dict[nn.Module, Plan], others: plan.Parts) -> nn.Module:
+    """A twin of a supernet in eval mode, for the alpha that it is first called with.
+
+    `others` are the parts that stand in for what is not folded.
+    """
+    parts = dict(others)
     for cell, one in plans.items():
         parts[cell] = _Nodes(one)
         parts |= {op: _pointwise(op.op) for op in cell.children() if plan.kind(op) == "conv"}
@@ -141,7 +144,7 @@ class _Source:
     def add(self, x: Tensor, states: list[Tensor]) -> None:
         """Add the operations' outputs for the state x to their targets."""
         steps = [(conv, bias, states[to] if to else None) for conv, bias, to in self.separable]
-        rectified = x if self.in_c and not self.dense else x.relu()
+        rectified = x if self.in_c else x.relu()
         if self.in_c and steps:
             kernels.separables(x, steps)
         else:
@@ -150,7 +153,11 @@ class _Source:
                 y = conv(y, bias, into)
                 y = y.relu_() if into is None else rectified
         for target, kernel in self.dense.items():
-            states[target] += F.conv2d(rectified, kernel, padding=kernel.shape[-1] // 2)
+            if winograd.takes(x, kernel):
+                winograd.add_to(states[target], x, kernel)
+            else:
+                rectified = x.relu() if rectified is x else rectified
+                states[target] += F.conv2d(rectified, kernel, padding=kernel.shape[-1] // 2)
         if self.pool_scales is not None:
             kernels.add_pools(x, self.pool_scales, [states[target] for target in self.pools])
         outputs: dict[object, Tensor] = {}

@@ -40,11 +40,15 @@ INLINE i64 frame_size(Shape s) { return (s.h + 2 * border(s)) * pitch(s); }
 INLINE i64 groups(Shape s) { return (s.c + LANES - 1) / LANES; }
 INLINE i64 group_start(Shape s, i64 g) { return least(g * LANES, s.c - LANES); }
 
-/* Zeroed vectors, aligned to their size. The caller frees *memory. */
-static vec *zeros(i64 count, void **memory) {
-    *memory = calloc(count + 1, sizeof(vec));
+/* Vectors, aligned to their size. The caller frees *memory. */
+static vec *room(i64 count, void **memory) {
+    *memory = malloc((count + 1) * sizeof(vec));
     if (!*memory) abort();
     return (vec *)(((size_t)*memory + sizeof(vec) - 1) / sizeof(vec) * sizeof(vec));
+}
+
+static vec *zeros(i64 count, void **memory) {
+    return memset(room(count, memory), 0, count * sizeof(vec));
 }
 
 /* Room for one image's output, and for the tile that a product reads beyond its end. */
@@ -426,3 +430,5 @@ void pools(const Shape *shape, const float *x, i64 nodes, i64 reverse, const flo
         free(memory);
     }
 }
+
+#include "winograd.c"

@@ -45,17 +45,21 @@ def available() -> bool:
     return _library() is not None
 
 
-def _library_for(x: Tensor) -> Any:
+def _library_for(x: Tensor, narrow: bool = False) -> Any:
     library = _library()
-    return _library(True) if library and 8 <= x.shape[1] < library.lanes() else library
+    if library and library.lanes() > 8 and (narrow or 8 <= x.shape[1] < library.lanes()):
+        return _library(True)
+    return library
+
+
+def takes_values(x: Tensor) -> bool:
+    in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and in_float32 and available()
 
 
 def _lanes(x: Tensor) -> int:
     """The kernels' vector width, or 0 if they cannot take this map."""
-    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
-        return 0
-    library = _library_for(x)
-    lanes = library.lanes() if library else 0
+    lanes = _library_for(x).lanes() if takes_values(x) else 0
     return lanes if x.shape[1] >= lanes else 0
 
 
@@ -76,19 +80,21 @@ def _shape(size: torch.Size, window: _Window, threads: int) -> Any:
     return (ctypes.c_int64 * 10)(*size, out_h, out_w, *window, threads)
 
 
-def _call(name: str, x: Tensor, *arguments: Any, window: _Window = (1, 1, 1)) -> None:
-    x = _dense(x)
+def call(
+    name: str, x: Tensor, *arguments: Any, window: _Window = (1, 1, 1), narrow: bool = False
+) -> None:
+    x = dense(x)
     shape = _shape(x.shape, window, torch.get_num_threads())
     plain = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in (x, *arguments)]
-    getattr(_library_for(x), name)(shape, *plain)
+    getattr(_library_for(x, narrow), name)(shape, *plain)
 
 
-def _dense(x: Tensor) -> Tensor:
+def dense(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def _new_map(x: Tensor, stride: int = 1) -> Tensor:
-    size = (*x.shape[:2], *(-(-side // stride) for side in x.shape[2:]))
+def new_map(x: Tensor, stride: int = 1, channels: int = 0) -> Tensor:
+    size = (len(x), channels or x.shape[1], *(-(-side // stride) for side in x.shape[2:]))
     return torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
 
 
@@ -107,7 +113,7 @@ class Separable:
     def __call__(self, x: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
         """The result plus `bias` as a new map, or the result added to the map `into`."""
         conv = self.conv
-        out = _new_map(x, conv.stride[0]) if into is None else into
+        out = new_map(x, conv.stride[0]) if into is None else into
         if takes_whole(x) and self.weight.dtype == x.dtype:
             separables(x, [(self, bias, out)])
             return out
@@ -126,13 +132,13 @@ def separables(x: Tensor, steps: Sequence[tuple[Separable, Tensor | None, Tensor
         fields += [0 if tensor is None else tensor.data_ptr() for tensor in given]
     k, _, dilation = max((conv.window for conv, _, _ in steps), key=lambda w: w[0] // 2 * w[2])
     table, window = (ctypes.c_uint64 * len(fields))(*fields), (k, steps[0][0].window[1], dilation)
-    _call("separables", x, ctypes.c_int64(len(steps)), table, window=window)
+    call("separables", x, ctypes.c_int64(len(steps)), table, window=window)
 
 
 class _SeparableFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, depthwise: Tensor, pointwise: Tensor, conv: Any) -> Tensor:
-        ctx.step, out = Separable(conv, pointwise, x.dtype), _new_map(x, conv.stride[0])
+        ctx.step, out = Separable(conv, pointwise, x.dtype), new_map(x, conv.stride[0])
         ctx.save_for_backward(x, pointwise)
         separables(x, [(ctx.step, x.new_zeros(x.shape[1]), out)])
         return out
@@ -141,9 +147,9 @@ class _SeparableFunction(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         (x, pointwise), taps = ctx.saved_tensors, ctx.step.taps
-        given = taps, taps.flip(0, 1), pointwise.contiguous(), _dense(grad)
-        grads = _new_map(x), *(x.new_empty(len(x), *w.shape) for w in (taps, pointwise))
-        _call("separable_backward", x, *given, *grads, window=ctx.step.window)
+        given = taps, taps.flip(0, 1), pointwise.contiguous(), dense(grad)
+        grads = new_map(x), *(x.new_empty(len(x), *w.shape) for w in (taps, pointwise))
+        call("separable_backward", x, *given, *grads, window=ctx.step.window)
         return grads[0], grads[1].sum(0).permute(2, 0, 1).unsqueeze(1), grads[2].sum(0), None
 
 
@@ -155,9 +161,9 @@ def separable(x: Tensor, depthwise: nn.Conv2d, pointwise: nn.Conv2d) -> Tensor:
 class _NormaliseFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, into: Any, x: Tensor, scale: Tensor, shift: Any, bn: Any) -> Tensor:
-        out, moments = _new_map(x) if into is None else into, x.new_empty(2, x.shape[1])
+        out, moments = new_map(x) if into is None else into, x.new_empty(2, x.shape[1])
         running = *map(ctypes.c_double, (bn.momentum, bn.eps)), bn.running_mean, bn.running_var
-        _call("normalise", x, scale, shift, into, *running, moments, out)
+        call("normalise", x, scale, shift, into, *running, moments, out)
         ctx.save_for_backward(x, scale, moments)
         if into is not None:
             ctx.mark_dirty(into)
@@ -166,16 +172,16 @@ class _NormaliseFunction(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, scale, moments), grad = ctx.saved_tensors, _dense(grad)
-        grads = _new_map(x), torch.empty_like(scale), torch.empty_like(scale)
-        _call("normalise_backward", x, scale, moments, grad, *grads)
+        (x, scale, moments), grad = ctx.saved_tensors, dense(grad)
+        grads = new_map(x), torch.empty_like(scale), torch.empty_like(scale)
+        call("normalise_backward", x, scale, moments, grad, *grads)
         pairs = zip((grad, *grads, None), ctx.needs_input_grad, strict=True)
         return tuple(gradient if needed else None for gradient, needed in pairs)
 
 
 def normalise(x: Tensor, bn: Any, scale: Tensor, shift: Tensor | None, into: Any = None) -> Tensor:
     """scale * (x by the batch's statistics) + shift, with gradients; added to `into`, if given."""
-    return _NormaliseFunction.apply(None if into is None else _dense(into), x, scale, shift, bn)
+    return _NormaliseFunction.apply(None if into is None else dense(into), x, scale, shift, bn)
 
 
 def pointwise(x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
@@ -188,9 +194,8 @@ def pointwise(x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
 class _PointwiseFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-        size = len(x), len(bias), *x.shape[2:]
-        out = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-        _call("pointwise", x, ctypes.c_int64(len(bias)), matrix.contiguous(), bias, out)
+        out = new_map(x, channels=len(bias))
+        call("pointwise", x, ctypes.c_int64(len(bias)), matrix.contiguous(), bias, out)
         ctx.save_for_backward(x, matrix)
         return out
 
@@ -199,9 +204,9 @@ class _PointwiseFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, matrix = ctx.saved_tensors
         (C_in, C_out), lanes, parts = matrix.shape, _lanes(x), min(32, len(x))
-        grads = _new_map(x), x.new_zeros(parts, C_out, -(-C_in // lanes) * lanes)
-        given = *map(ctypes.c_int64, (C_out, parts)), matrix.T.contiguous(), _dense(grad)
-        _call("pointwise_backward", x, *given, *grads)
+        grads = new_map(x), x.new_zeros(parts, C_out, -(-C_in // lanes) * lanes)
+        given = *map(ctypes.c_int64, (C_out, parts)), matrix.T.contiguous(), dense(grad)
+        call("pointwise_backward", x, *given, *grads)
         return grads[0], grads[1].sum(0)[:, :C_in].T, None
 
 
@@ -215,7 +220,7 @@ def add_pools(x: Tensor, scales: Tensor, nodes: list[Tensor], reverse: bool = Fa
     stride = 1 if x.shape == nodes[0].shape else 2
     pointers = (ctypes.c_void_p * len(nodes))(*(node.data_ptr() for node in nodes))
     counts = map(ctypes.c_int64, (len(nodes), reverse))
-    _call("pools", x, *counts, scales, pointers, window=(3, stride, 1))
+    call("pools", x, *counts, scales, pointers, window=(3, stride, 1))
 
 
 class AddMeans(torch.autograd.Function):
@@ -231,7 +236,7 @@ class AddMeans(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = _new_map(grads[0]).zero_()
+        grad_x = new_map(grads[0]).zero_()
         for grad, scales in zip(grads, ctx.scales, strict=True):
             add_pools(grad, scales, [grad_x], reverse=True)
         return grad_x, None, *grads

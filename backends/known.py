@@ -23,6 +23,7 @@ from backends.digests import DIGESTS
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+_KNOWN = {"", *DIGESTS.values()}
 _FREE = "annotation", "returns", "type_comment", "type_params", "kind", "ctx"
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 
@@ -91,7 +92,7 @@ def digest_of(paths: list[Path]) -> str:
 
 def is_known(thing: Any) -> bool:
     """Of a class or a function."""
-    return isinstance(thing, type | FunctionType) and digest(thing) in ("", *DIGESTS.values())
+    return isinstance(thing, type | FunctionType) and digest(thing) in _KNOWN
 
 
 def is_tapped(module: nn.Module) -> bool:

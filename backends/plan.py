@@ -61,6 +61,23 @@ def kind(op: nn.Module) -> Kind:
     return _KINDS[type(op)] if type(op) in _KINDS and all(map(is_usual, layers)) else "other"
 
 
+def is_block(module: Any) -> bool:
+    """Whether it is a step of networks/pooled.py: ReLU, convolution, perhaps max pooling, BN."""
+    if type(module) is not nn.Sequential or len(module) < 3 or not is_usual(module):
+        return False
+    relu, conv, *pools, bn = module
+    if [*map(type, (relu, conv, bn))] != [nn.ReLU, nn.Conv2d, nn.BatchNorm2d] or len(pools) > 1:
+        return False
+    return all(map(is_usual, (relu, conv, bn))) and all(map(_halves, pools))
+
+
+def _halves(pool: nn.Module) -> bool:
+    if type(pool) is not nn.MaxPool2d or not known.is_intact(pool):
+        return False
+    window = pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode
+    return window == (2, 2, 0, 1, True)
+
+
 class Op(NamedTuple):
     row: int
     column: int

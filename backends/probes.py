@@ -75,5 +75,5 @@ def _parts(net: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
         yield pruned, (len(edges), len(next(edges[0].children())))
     for module in net.modules():
         alone = plan.kind(module) != "other" or type(module) in (nn.BatchNorm2d, nn.AvgPool2d)
-        if alone and _is_whole(module):
+        if (alone or plan.is_block(module)) and _is_whole(module):
             yield module, ()

@@ -17,7 +17,7 @@ from PIL import Image
 
 import evaluate
 import genotypes
-from backends import Cpu
+from backends import Cpu, winograd
 from runtime import datasets
 from runtime.flags import RunFlags
 from runtime.run_folder import read_history
@@ -229,3 +229,22 @@ def write_table_of_cells(name):
     rows = "".join(f"{cell},{valid[cell]},{test[cell]}\n" for cell in valid)
     Path(name).write_text(f"arch,cifar10_valid,cifar10_test\n{rows}")
     return valid, test
+
+
+def assert_winograd_like_torch(shapes):
+    rng = np.random.default_rng(0)
+    torch.manual_seed(0)
+    for trial in range(shapes):
+        n, c, k, h, w = rng.integers([1, 8, 8, 1, 1], [9, 50, 50, 19, 19]).tolist()
+        c, k = (c // 8 * 8, k // 8 * 8) if trial % 3 else (c, k)
+        x, weight = torch.randn(n, c, h, w), torch.randn(k, c, 3, 3) / (9 * c) ** 0.5
+        inputs, pool = [x.requires_grad_(), weight.requires_grad_()], trial % 2 == 1
+        whole = F.conv2d(x.double().relu(), weight.double(), padding=1).float()
+        plain = F.max_pool2d(whole, 2, ceil_mode=True) if pool else whole
+        grad, both = torch.randn_like(plain), (plain, winograd.convolve(x, weight, pool))
+        results = [[y, *torch.autograd.grad(y, inputs, grad)] for y in both]
+        torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)
+        with torch.no_grad():
+            node = torch.ones_like(whole).contiguous(memory_format=torch.channels_last)
+            winograd.add_to(node, x, weight)
+        torch.testing.assert_close(node, whole + 1, atol=1e-4, rtol=1e-4)

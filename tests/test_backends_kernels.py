@@ -21,6 +21,7 @@ from stand_ins import Dispatched
 from support import (
     WORK,
     assert_like_plain,
+    assert_winograd_like_torch,
     toy_supernet,
 )
 
@@ -69,6 +70,7 @@ def test_the_kernels_at_every_vector_width(monkeypatch, lanes, options):
         DARTS, 12 if lanes == 16 else 16
     )  # 12 doubles to 24, and then to three vectors
     assert_like_plain(net, torch.randn(3, 3, 12, 20), torch.rand(2, 14, 8))
+    assert_winograd_like_torch(12)
 
 
 def test_without_a_compiler_there_is_one_notice_and_the_same_results(monkeypatch, capsys):

@@ -1,0 +1,74 @@
+"""Dense 3x3 convolutions on the CPU, with the ReLU before them and the max pooling after."""
+
+import ctypes
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from backends import kernels
+
+_LANES = 8  # for fewer channels torch is faster; more are padded to a multiple of this
+_WIDEST = 256 * 256  # beyond so many weights a tap, their transforms no longer fit the cache
+_FEWEST_PIXELS = 256  # of a batch; for fewer, transforming the weights costs more than it saves
+
+
+def is_dense(conv: nn.Conv2d) -> bool:
+    """Whether it keeps the map's size, and mixes all channels of neighbouring pixels."""
+    return conv.stride == conv.dilation == conv.padding == (1, 1) and conv.groups == 1
+
+
+def takes(x: Tensor, weight: Tensor) -> bool:
+    """Whether this is the faster way to such a convolution."""
+    (n, _, h, w), (C_out, C_in, *window) = x.shape, weight.shape
+    fits = window == [3, 3] and min(C_in, C_out) >= _LANES and C_in * C_out <= _WIDEST
+    return fits and min(h, w) > 2 and n * h * w >= _FEWEST_PIXELS and kernels.takes_values(x)
+
+
+def convolve(x: Tensor, weight: Tensor, pool: bool = False) -> Tensor:
+    """Of relu(x), with gradients. The pooling is 2x2, and keeps a last odd row or column."""
+    C_out, C_in = weight.shape[:2]
+    if C_in % _LANES or C_out % _LANES:
+        x = F.pad(x.permute(0, 2, 3, 1), (0, -C_in % _LANES)).permute(0, 3, 1, 2)
+        weight = F.pad(weight, (0, 0, 0, 0, 0, -C_in % _LANES, 0, -C_out % _LANES))
+    out = _Convolution.apply(x, weight, pool)
+    return out[:, :C_out] if C_out % _LANES else out
+
+
+def add_to(node: Tensor, x: Tensor, weight: Tensor) -> None:
+    """node += the convolution of relu(x), without gradients. The node is in channels_last."""
+    if len(weight) % _LANES:
+        node += convolve(x, weight)
+    else:
+        _call("dense", x, weight, False, ctypes.c_int64(1), _taps(weight), node, None)
+
+
+def _taps(weight: Tensor) -> Tensor:
+    return weight.permute(2, 3, 1, 0).contiguous()
+
+
+def _call(name: str, x: Tensor, weight: Tensor, pool: bool, *arguments: Any) -> None:
+    narrow = any(width % 16 for width in weight.shape[:2])
+    window = 3, 2 if pool else 1, 1
+    kernels.call(name, x, ctypes.c_int64(len(weight)), *arguments, window=window, narrow=narrow)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, pool: bool) -> Tensor:
+        x, out = kernels.dense(x), kernels.new_map(x, 2 if pool else 1, len(weight))
+        which = torch.empty_like(out) if pool else None
+        _call("dense", x, weight, pool, ctypes.c_int64(0), _taps(weight), out, which)
+        ctx.save_for_backward(x, weight, which)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, which = ctx.saved_tensors
+        grad_x = kernels.new_map(x) if ctx.needs_input_grad[0] else None
+        grad_taps = x.new_empty(torch.get_num_threads(), 3, 3, x.shape[1], len(weight))
+        given = _taps(weight.transpose(0, 1)), kernels.dense(grad), which
+        _call("dense_backward", x, weight, which is not None, *given, grad_x, grad_taps)
+        return grad_x, grad_taps.sum(0).permute(3, 2, 0, 1), None
