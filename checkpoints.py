@@ -5,11 +5,9 @@ classifier = load("cifar10_model.pt", arch="DARTS_V2")   # theirs need the cell
 classifier.predict(["cat.jpg"])                          # ['cat']
 """
 
-import io
-import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -94,32 +92,16 @@ class Classifier:
                 state[key][: len(x)] = x
         say(f"fine-tuning, with {'the trained' if kept else 'a new'} classifier")
 
-    def export_onnx(self, path: str | Path) -> None:
-        """From `images`, normalised and in a batch of any size, to `logits`."""
-        if torch.__version__ < "2.11":
-            raise UserError(f"export needs torch 2.11 or later, and this is {torch.__version__}")
-        try:
-            import onnx
-            import onnxscript  # noqa: F401
-        except ImportError:
-            raise UserError("export needs two more packages: pip install onnx onnxscript") from None
-        net = self.blueprint.build(len(self.spec.classes), self.spec.shape[0])  # on the CPU
+    def onnx_model(self) -> bytes:
+        utils.need("networks/", "the export")
+        from networks import export
+
+        net = self.blueprint.build(len(self.spec.classes), self.spec.shape[0])
         net.load_state_dict(self.net.state_dict())
-        net.register_forward_hook(lambda net, images, heads: heads[0])
-        program: Any = torch.onnx.export(
-            net.eval().requires_grad_(False),
-            (torch.zeros(2, *self.spec.shape),),
-            input_names=["images"],
-            output_names=["logits"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            verbose=False,
-        )
-        for node in program.model.graph.all_nodes():  # their stack traces have the user's paths
-            node.metadata_props.clear()
-        program.model.metadata_props["evnas"] = json.dumps(asdict(self.spec))
-        content = io.BytesIO()
-        onnx.save(program.model_proto, content)
-        utils.write_atomically(Path(path), content.getvalue())
+        return export.onnx_model(net, self.spec)
+
+    def export_onnx(self, path: str | Path) -> None:
+        utils.write_atomically(Path(path), self.onnx_model())
 
 
 def _read(path: Path) -> tuple[resuming.Run, dict[str, Tensor]]:
@@ -238,11 +220,16 @@ def to_fine_tune(given: Settings, imagenet: bool) -> tuple[Classifier, Settings]
         raise UserError(f"{path} has another stem: fine-tune it with {other}")
     if given.get("in_channels") not in (None, channels):
         raise UserError(f"{path} takes --in_channels {channels}")
-    if given.get("skeleton") not in (None, found.skeleton):
-        raise UserError(f"{path} has --skeleton {found.skeleton}")
+    around = {name: getattr(found, name) for name in ("skeleton", "stem", "head", "views")}
+    fixed = ["skeleton", "stem"]
+    if "quarters" in (found.head, given.get("head")):  # the other two have the same weights
+        fixed.append("head")
+    for name in fixed:
+        if given.get(name) not in (None, around[name]):
+            raise UserError(f"{path} has --{name} {around[name]}")
     implied: Settings = {"arch": found.genotype, "init_channels": found.init_channels}
     implied[space_of(genotypes.parse(found.genotype)).depth_flag] = found.depth
-    implied |= {"in_channels": channels, "skeleton": found.skeleton, "head": found.head}
+    implied |= around | {"in_channels": channels}
     if trained.data:  # one of ours
         implied |= {"image_size": min(sides), "splits_of": path}
     return trained, implied

@@ -9,6 +9,7 @@ python evaluate.py --weights runs/my-training --onnx net.onnx
 """
 
 import contextlib
+import importlib.util
 import json
 import os
 import sys
@@ -39,6 +40,7 @@ from loading import (
     tree,
 )
 from loading.inheritance import Earlier
+from networks import export
 from runtime import datasets, testing
 from runtime.datasets import Catalog
 from runtime.flags import IN_MEMORY, LAYERS, NUM_CELLS, WIDTH, DataFlags, Settings, flag
@@ -61,7 +63,7 @@ class EvaluateFlags(DataFlags):
     onnx: str | None = flag(None, "export the network to this file", path=True)
     workers: int | None = flag(None, "processes that read the images (default: up to 8)", low=0)
     json: bool = flag(False, "print one JSON object")
-    latency: bool = flag(False, "time one image on this device")
+    latency: bool = flag(False, "time one image on this device, and in ONNX Runtime")
     picture: str | None = flag(None, "draw the confusion matrix to this file", path=True)
 
 
@@ -70,6 +72,15 @@ def _sizes(net: Any, shape: tuple[int, ...], flags: EvaluateFlags, device: torch
     if flags.latency:
         sizes["latency"] = latency.milliseconds(net, shape, device)
     return sizes
+
+
+def _latency_of_export(trained: Classifier, file: str | None) -> dict[str, float]:
+    try:
+        content = Path(file).read_bytes() if file else trained.onnx_model()
+    except torch.onnx.OnnxExporterError as error:  # as a user's own operation may cause
+        say(f"the network does not export, so only torch is timed: {utils.first_line(error)}")
+        return {}
+    return {"onnx_latency": latency.milliseconds_in_onnx(content, trained.spec.shape)}
 
 
 def _untrained(flags: EvaluateFlags, imagenet: bool) -> tuple[Any, tuple[int, ...]]:
@@ -235,6 +246,8 @@ def evaluate(**settings: Any) -> dict[str, Any]:
             raise UserError(f"--onnx {path} must end in .onnx and be in a folder that exists")
         trained.export_onnx(path)
         result["onnx"] = flags.onnx
+    if flags.latency and importlib.util.find_spec("onnxruntime") and not export.obstacle():
+        result |= _latency_of_export(trained, flags.onnx)
     trained.net.to(device)
     if flags.predict:
         result |= _predictions(trained, flags.predict)
@@ -250,6 +263,8 @@ def _lines(result: dict[str, Any]) -> list[str]:
     lines = [f"{result['params']:,} parameters, {result['madds']:,} multiply-adds"]
     if "latency" in result:
         lines.append(f"latency: {result['latency']:.3g} ms an image")
+    if "onnx_latency" in result:
+        lines.append(f"latency of the export: {result['onnx_latency']:.3g} ms, in ONNX Runtime")
     for file, name in result.get("predictions", {}).items():
         lines.append(f"{file}: {name} ({100 * result['confidences'][file]:.0f} %)")
     lines += [

@@ -55,7 +55,9 @@ class TrainFlags(RunFlags):
     balance_classes: bool = flag(False, "draw as many images of each class in every epoch")
     keep: str = flag("last", "best keeps the epoch that validates best", choices=("last", "best"))
     skeleton: str = flag("papers", "what holds nb201's cells; also plain, pool3 or pool4")
-    head: str = flag("max", "how the other skeletons pool their last maps", choices=("max", "mean"))
+    head: str = flag("max", "how the other skeletons end", choices=("max", "mean", "quarters"))
+    stem: str = flag("plain", "how they begin", choices=("plain", "white", "standard"))
+    views: bool = flag(False, "they also test on the mirror image, if they train on left-right")
 
     OVERRIDES = [  # noqa: RUF012
         (
@@ -68,8 +70,8 @@ class TrainFlags(RunFlags):
 
     def blueprint(self) -> Blueprint:
         depth = getattr(self, space_of(parse_cell(self.arch, "--arch")).depth_flag)
-        size = self.init_channels, depth
-        return Blueprint(self.arch, *size, self.IMAGENET, self.skeleton, self.head)
+        around = self.skeleton, self.head, self.stem, self.views
+        return Blueprint(self.arch, self.init_channels, depth, self.IMAGENET, *around)
 
     def load_data(self, device: torch.device, use: Use) -> Data:
         return datasets.load(self, device, use)
@@ -91,8 +93,11 @@ class Trainer:
         self, flags: TrainFlags, data: Data, device: torch.device, verdict: Verdict | None = None
     ) -> None:
         self.flags, self.data, shape = flags, data, data.spec.shape
+        flags.views = flags.views and "left-right" in flags.mirrors(shape, data.spec.mirrors)
         torch.manual_seed(utils.mix_seed(flags.seed))
         self.net = flags.blueprint().build(len(data.spec.classes), shape[0], flags.auxiliary)
+        if flags.skeleton != "papers":
+            self.net.adapt(data.splits["train"])
         self.sizes = model.sizes(self.net, shape)
         dtype = utils.choose_dtype(flags.precision, device)
         work = Work(device, shape, dtype, verdict=verdict or Verdict())

@@ -1,7 +1,7 @@
 """Search for a cell with EvNAS or NEvoNAS (Sinha and Chen, 2021 and 2022).
 
 python train_search.py --algo evnas --seed 2 --gpu 0                  the EvNAS paper's search
-python train_search.py --preset own --space nb201 --dataset my_images a network for your images
+python train_search.py --preset own --dataset my_images               a network for your images
 python train_search.py --preset fast --space nb201                    no training: one minute
 python train_search.py --preset demo                                  small, with no download
 """
@@ -31,7 +31,6 @@ from runtime.spaces import SPACES
 from runtime.training import Learner, Work, backend_for, cosine
 from utils import Progress, UserError, say
 
-_FINAL_SIZE = ("final_channels", "final_layers", "final_num_cells")
 _PRESETS = ("paper", "authors", "fast", "own", "demo")
 _CALIBRATION_IMAGES = 64
 
@@ -170,12 +169,13 @@ class SearchFlags(RunFlags):
     algo: str = flag("evnas", f"{', '.join(evolution.ALGORITHMS)}, regularized or surrogate")
     space: str = flag("darts", "the search space", choices=tuple(SPACES))
     preset: str = flag("paper", "a set of defaults", choices=_PRESETS)
-    fitness: Any = flag("supernet", "how to score a cell: supernet, proxy or a column of --table")
+    fitness: Any = flag("supernet", "supernet, proxy, training or a column of --table")
     objectives: Any = flag(
         "accuracy", f"any of {', '.join(OBJECTIVES)}; accuracy stands for the fitness", many=True
     )
     generations: int = flag(50, "each is one epoch of the supernet", low=1, alias="epochs")
     max_queries: int | None = flag(None, "stop when so many distinct cells are scored", low=1)
+    minutes: float | None = flag(None, "how long --preset own may search", above=0)
     cutout: bool = flag(True, "blank a random square of each training image")
     pop_size: int = flag(50, "individuals a generation", low=2, high=10_000)
     tsize: int | None = flag(None, "a tournament's size (default: pop_size / 5, or 2)", low=1)
@@ -201,32 +201,20 @@ class SearchFlags(RunFlags):
     final_channels: int | None = flag(None, "the width of the network to be trained", **WIDTH)
     final_layers: int | None = flag(None, "its cells, in darts", **LAYERS)
     final_num_cells: int | None = flag(None, "its cells in each stage, in nb201", **NUM_CELLS)
-    final_network: str = flag(
-        "papers", "any lets the finalists differ in skeleton and size", choices=("papers", "any")
-    )
-    finalists: int = flag(0, "train this many cells, and let the validation images choose", low=0)
+    final_network: str = flag("papers", "any evolves whole networks", choices=("papers", "any"))
+    finalists: int = flag(0, "train up to so many, and let the validation images choose", low=0)
     finalist_steps: int | None = flag(None, "of the longest training (default: by the data)", low=1)
     finalist_madds: float | None = flag(
         None, "shrink finalists to this many million MACs (default: 5 on a CPU, else 600)", above=0
     )
 
     OVERRIDES = [  # noqa: RUF012
-        ({"preset": "own"}, {"algo": "nevonas"}),
-        ({"preset": "own", **dict.fromkeys(_FINAL_SIZE), "table": None}, {"final_network": "any"}),
         ({"algo": "nevonas"}, {"pop_size": 20, "mutate_rate": 0.2, "cutout": False}),
         ({"algo": "nevonas"}, {"objectives": "accuracy novelty"}),
         ({"space": "nb201"}, {"nesterov": True}),
         ({"algo": "nevonas", "space": "nb201"}, {"batch_size": 256}),
         ({"dataset": "cifar100"}, {"train_portion": 0.8}),
         ({"dataset": "imagenet16-120"}, {"train_portion": 0.8}),
-        ({"preset": "fast"}, {"fitness": "proxy", "num_cells": 1, "generations": 30}),
-        ({"preset": "fast", "algo": "nevonas"}, {"pop_size": 50}),
-        (
-            {"preset": "own"},
-            {"fitness": "proxy", "num_cells": 1, "generations": 30, "pop_size": 50}
-            | {"finalists": 24, "batch_size": 64, "train_portion": 0.8},
-        ),
-        ({"preset": "own", "final_network": "any"}, {"finalists": 12}),
         (
             {"preset": "demo"},
             {"dataset": "shapes", "max_images": 1000, "generations": 4, "pop_size": 6}
@@ -237,6 +225,11 @@ class SearchFlags(RunFlags):
 
     @classmethod
     def resolve(cls, given: Settings, **facts: Any) -> Self:
+        if given.get("preset") in ("fast", "own"):
+            utils.need("search_extras/", f"--preset {given['preset']}")
+            from search_extras.settings import with_preset
+
+            given = with_preset(given)
         if issubclass(evolution.ALGORITHMS.get(given.get("algo", ""), object), evolution.NSGA2):
             facts["algo"] = "nevonas"  # whose settings a subclass gets
         flags = super().resolve(given, **facts)
@@ -276,7 +269,7 @@ class SearchFlags(RunFlags):
         beyond = {"algo": self.algo not in evolution.ALGORITHMS, "preset": self.preset == "authors"}
         beyond["fitness"] = self.fitness != "supernet"
         beyond["objectives"] = not set() < set(self.objectives) <= {"accuracy", "novelty"}
-        names = "race max_params max_madds max_queries start_from finalists table".split()
+        names = "race max_params max_madds max_queries start_from minutes finalists table".split()
         return next((x for x in (*beyond, *names) if beyond.get(x, getattr(self, x))), None)
 
     @property
@@ -328,14 +321,18 @@ class SearchFlags(RunFlags):
         return datasets.load(self, device, use)
 
 
-def make_algorithm(flags: SearchFlags) -> evolution.RandomSearch:
+def make_algorithm(flags: SearchFlags, shape: tuple[int, ...] = ()) -> evolution.RandomSearch:
     if not (kind := evolution.ALGORITHMS.get(flags.algo)):
         from search_extras.algorithms import ALGORITHMS
 
         kind = ALGORITHMS[flags.algo]
     offered = vars(flags) | {"crossover": not flags.no_crossover, "fitness": flags.chosen_fitness}
     names = list(inspect.signature(kind).parameters)[3:]
-    common = flags.search_space.gene_shape, flags.pop_size, np.random.default_rng(flags.seed)
+    common = (
+        shape or flags.search_space.gene_shape,
+        flags.pop_size,
+        np.random.default_rng(flags.seed),
+    )
     return kind(*common, **{name: offered[name] for name in names if name in offered})
 
 
@@ -363,6 +360,22 @@ def _give_everyone_a_batch(flags: SearchFlags, images: int, may_lower: bool) -> 
     say(f"batches of {most} images, so that each of the {flags.pop_size} individuals has one")
 
 
+def _prepare(flags: SearchFlags, device: torch.device, folder: Any, may_lower: bool) -> Search:
+    if flags.chooses_network:
+        from search_extras import whole_networks
+
+        return whole_networks.prepare(flags, device, folder, make_algorithm)
+    data = flags.load_data(device, folder.stored_splits()) if flags.needs_images else None
+    if data and flags.chosen_fitness == "supernet" and not flags.resume:
+        _give_everyone_a_batch(flags, len(data.splits["train"]), may_lower)
+    parts = flags, make_algorithm(flags), make_fitness(flags, data, device), data, folder
+    if not flags.extra():
+        return Search(*parts)
+    from search_extras.search import ExtendedSearch
+
+    return ExtendedSearch(*parts)
+
+
 def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
     """Run a search; returns result.json's content, and the run's `folder`.
 
@@ -378,18 +391,9 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
     folder = run_folder.RunFolder("train_search", flags, f"{flags.algo}-{flags.space}")
     device = utils.choose_device(flags.gpu, flags.device)
     with utils.running(device):
-        data = flags.load_data(device, folder.stored_splits()) if flags.needs_images else None
-        if data and flags.chosen_fitness == "supernet" and not flags.resume:
-            _give_everyone_a_batch(flags, len(data.splits["train"]), "batch_size" not in given)
-        algorithm, fitness = make_algorithm(flags), make_fitness(flags, data, device)
-        if flags.extra():
-            from search_extras.search import ExtendedSearch
-
-            run: Search = ExtendedSearch(flags, algorithm, fitness, data, folder)
-        else:
-            run = Search(flags, algorithm, fitness, data, folder)
+        run = _prepare(flags, device, folder, "batch_size" not in given)
         with run.opened():
-            evolve(run, algorithm, fitness)
+            evolve(run, run.algorithm, run.fitness)
             result = run.conclude()  # the elite, or NEvoNAS's front
     run.report(result)
     return result | {"folder": str(folder.path)}

@@ -150,9 +150,11 @@ def draw_search(history: _Records, path: str | Path) -> None:
     _save(figure, path)
 
 
-def draw_front(population: _Records, front: _Records, path: str | Path) -> None:
-    """The last population and its numbered front: fitness against each of the other measures."""
-    names = [name for name in front[0] if name not in ("genotype", "fitness")]
+def draw_front(
+    population: _Records, front: _Records, path: str | Path, names: list[str] | None = None
+) -> None:
+    """A population and its numbered front: fitness against these measures, or all the others."""
+    names = names or [name for name in front[0] if name not in ("genotype", "fitness")]
     figure = _figure(4.5 * len(names), 3.8)
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         label, unit = _MEASURES.get(name, (name, 1))
@@ -169,6 +171,8 @@ def draw_front(population: _Records, front: _Records, path: str | Path) -> None:
             text = ", ".join(here) if len(here) < 4 else f"{here[0]}, ..."
             axes.annotate(text, point, (5, 5), textcoords="offset points", color="C0", size=8)
         axes.set(xlabel=label, ylabel="fitness")
+        if "training" in front[0]:
+            axes.set(ylabel="validation top-1 (%)", xscale="log" if name in _MEASURES else "linear")
         axes.margins(0.1)
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     _save(figure, path)
@@ -244,7 +248,11 @@ def draw_run(folder: Path) -> None:
 
             around = networks.describe(cell, settings).partition(";")[0]
         draw_cell(cell, folder / "cell.png", around)
-    if "front" in result and result["front"][0].keys() - {"genotype", "fitness"}:
+    if "front" in result and "training" in result["front"][0]:  # of whole networks
+        asked = utils.read_json(folder / "config.json")["objectives"]
+        names = [name for name in result["front"][0] if name in asked]
+        draw_front(result["finalists"], result["front"], folder / "front.png", names or ["madds"])
+    elif "front" in result and result["front"][0].keys() - {"genotype", "fitness"}:
         draw_front(history[-1]["population"], result["front"], folder / "front.png")
 
 

@@ -63,9 +63,8 @@ class Cpu(Backend):
         if self.work.device.type == "cpu":
             chains = (op for op in net.modules() if plan.kind(op) in _CHAINS)
             self.parts |= {op: functools.partial(_chain, op, plan.kind(op)) for op in chains}
-            self.parts |= {
-                x: functools.partial(_block, x) for x in net.modules() if plan.is_block(x)
-            }
+            blocks = filter(plan.is_block, net.modules())
+            self.parts |= {block: functools.partial(_block, block) for block in blocks}
             bns = (bn for bn in net.modules() if type(bn) is nn.BatchNorm2d and plan.is_usual(bn))
             self.parts |= {bn: functools.partial(_normalise, bn=bn) for bn in bns}
         if (new := self.edits - self.work.verdict.checked) and not self.work.trial:

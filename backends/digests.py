@@ -30,7 +30,8 @@ DIGESTS = {
     "model._Cell201": "0f54f1ed870c",
     "model.Network201": "4804be78d3f8",
     "networks.pooled._Cell": "cd823f74aeb9",
-    "networks.pooled.Network": "7bad73a935c7",
+    "networks.pooled.Whiten": "18b991da3eed",
+    "networks.pooled.Network": "977b2102d135",
     "backends.probes.Probe": "0c570f99e3c2",
     "backends.probes.Nothing": "5fb0adf7e5d8",
 }

@@ -23,7 +23,7 @@ from utils import UserError
 _RECIPE = """epochs batch_size learning_rate nesterov weight_decay grad_clip cutout warmup_epochs
     label_smooth orthogonal crop_padding auxiliary drop_path_prob
     no_flip no_crop image_size groups""".split()
-_SHAPE = ("skeleton", "head")
+_SHAPE = ("skeleton", "stem", "head", "views")
 
 
 class Comparison(series.Experiment):
@@ -59,7 +59,7 @@ class Comparison(series.Experiment):
             depth = space_of(cell).depth_flag
             row = {name: getattr(recipe, name) for name in _RECIPE} | {depth: depths[depth]}
             if depth == "num_cells":
-                row |= {"skeleton": recipe.skeleton, "head": recipe.head}
+                row |= {name: getattr(recipe, name) for name in _SHAPE}
                 row = {k: x for k, x in row.items() if k not in ("auxiliary", "drop_path_prob")}
             row |= {k: x for k, x in given.items() if k == depth or k not in (*depths, *_SHAPE)}
             if label != next(iter(cells)):  # a network that comes with its own skeleton keeps it

@@ -2,7 +2,7 @@
 kinds: our JSON, pasted text, a DARTS or pt.darts log, the EvNAS authors' genotype.pickle.
 
 `FILE:N` is the Nth cell of a file of several, `FILE:NAME` the one assigned to that name, and
-`FOLDER:N` the Nth of a search's front.
+`FOLDER:N` the Nth of a search's front, with its network and recipe if it has them.
 """
 
 import difflib
@@ -57,7 +57,10 @@ def read(text: str) -> Arch:
     if not result.endswith(".json") or not os.path.isfile(result):
         return Arch(cell, training)
     with suppress(AttributeError, TypeError):  # it is not a result of ours
-        training = {} if choice else dict(utils.read_json(Path(result)).get("training", {}))
+        member = utils.read_json(Path(result))
+        if choice and choice.isdecimal():
+            member = member.get("front", [member])[int(choice) - 1]
+        training = dict(member.get("training", {}))
     if not result.endswith("result.json"):
         return Arch(cell, training)
     return Arch(cell, training | inheritance.network(Path(result).parent), Path(result).parent)

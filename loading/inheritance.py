@@ -16,7 +16,7 @@ from utils import UserError
 
 _DECIDING = ("max_images", "groups", "train_portion", "keep")  # the settings that splits follow
 _OF_IMAGES = ("no_flip", "no_crop", "resize", "flatten")
-_NETWORK = "init_channels layers num_cells skeleton head in_channels image_size".split()
+_NETWORK = "init_channels layers num_cells skeleton stem head views in_channels image_size".split()
 _RECIPE = """epochs batch_size learning_rate lr_scheduler warmup_epochs momentum nesterov orthogonal
     weight_decay grad_clip label_smooth auxiliary auxiliary_weight drop_path_prob cutout
     cutout_length crop_padding balance_classes""".split()

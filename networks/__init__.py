@@ -7,6 +7,8 @@ from genotypes import Genotype201
 
 # A NAS-Bench-201 cell that is one 3x3 convolution.
 CONVOLUTION = Genotype201(("none", "none", "none", "nor_conv_3x3", "none", "none"))
+# And one that adds its input to that.
+RESIDUAL = Genotype201(("nor_conv_3x3", "none", "none", "skip_connect", "skip_connect", "none"))
 # Settings of train_final.py: the recipe of --preset own, and what --arch PlainCNN stands for.
 RECIPE: dict[str, Any] = {
     "batch_size": 64,
@@ -20,7 +22,9 @@ PLAIN_CNN: dict[str, Any] = {
     "skeleton": "plain",
     "init_channels": 16,
     "num_cells": 1,
+    "stem": "plain",
     "head": "max",
+    "views": False,
 }
 
 
@@ -31,9 +35,18 @@ def learning_rate(steps: float) -> float:
 
 def describe(cell: object, settings: dict[str, Any]) -> str:
     """A network in words, from its cell and its settings of train_final.py."""
-    names = {CONVOLUTION: "one 3x3 convolution", genotypes.ResNet: "ResNet's"}
+    names = {CONVOLUTION: "one 3x3 convolution", RESIDUAL: "one residual 3x3 convolution"}
+    names[genotypes.ResNet] = "ResNet's"
     text = f"cell: {next((name for one, name in names.items() if one == cell), cell)}"
     if "skeleton" not in settings:
         return text
-    head = "" if settings["skeleton"] == "papers" else f", {settings['head']} head"
-    return f"skeleton {settings['skeleton']}, width {settings['init_channels']}{head}; {text}"
+    parts = [f"skeleton {settings['skeleton']}", f"width {settings['init_channels']}"]
+    if (depth := settings.get("num_cells", settings.get("layers"))) != 1:
+        parts.append(f"depth {depth}")
+    if settings.get("image_size"):
+        parts.append(f"{settings['image_size']} pixels")
+    if settings["skeleton"] != "papers":
+        parts += [f"{settings.get('stem', 'plain')} stem", f"{settings['head']} head"]
+    switches = {"views": "two views", "no_crop": "no shifts", "cutout": "cutout"}
+    parts += [words for name, words in switches.items() if settings.get(name)]
+    return f"{', '.join(parts)}; {text}"

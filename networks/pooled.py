@@ -3,11 +3,15 @@
 A skeleton is everything around the cells: how the network reduces its maps, and how it widens.
 """
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from genotypes import Cell, Genotype201, live_connections
 from operations import OPS
+from runtime.batches import Split
 from utils import UserError
 
 # A number is a 3x3 convolution to that multiple of the width, and `/` adds a 2x2 max pooling.
@@ -16,6 +20,7 @@ SKELETONS = {
     "pool3": "2/ cells 4/ cells 8/ cells",
     "pool4": "1/ 2/ cells 4/ cells 8/ cells",
 }
+_DIRECTIONS, _PIXELS = 16, 2**19  # the most that whitening keeps, and about those that it reads
 
 
 def check(skeleton: str, cell: Cell) -> None:
@@ -39,8 +44,40 @@ class _Cell(nn.Module):
         return nodes[3] if self.edges else torch.zeros_like(x)
 
 
+class Whiten(nn.Module):
+    """Fixed filters: the principal directions of the images' 2x2 patches, at unit variance.
+
+    Each comes in both signs, so the ReLU after them loses nothing (Jordan 2024).
+    """
+
+    def __init__(self, channels: int, standardise: bool) -> None:
+        super().__init__()
+        self.standardise, self.out_channels = standardise, 2 * min(4 * channels, _DIRECTIONS)
+        self.conv = nn.Conv2d(channels, self.out_channels, 2, bias=False).requires_grad_(False)
+
+    def _prepared(self, x: Tensor) -> Tensor:
+        if self.standardise:  # the 0.1 keeps a blank image from becoming noise
+            x = x - x.mean((1, 2, 3), keepdim=True)
+            x = x / (x.square().mean((1, 2, 3), keepdim=True).sqrt() + 0.1)
+        return F.pad(x, (0, 1, 0, 1), "replicate")
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.conv(self._prepared(images))
+
+    def fit(self, images: Tensor) -> None:
+        patches = F.unfold(self._prepared(images.cpu().double()), 2, stride=2)
+        variances, directions = torch.linalg.eigh(patches.transpose(0, 1).flatten(1).cov())
+        filters = (directions / (variances + 5e-3).sqrt()).T[-self.out_channels // 2 :]
+        self.conv.weight.copy_(torch.cat([filters, -filters]).view(self.conv.weight.shape))
+
+
 class Network(nn.Module):
-    """`size` is the width and the cells of each stage. The head takes each map's max or mean."""
+    """`size` is the width and the cells of each stage, and `ends` the channels and the classes.
+
+    stem    white begins with `Whiten`, and standard also standardises each image before that
+    head    each last map's max or mean; quarters adds the means of its four quarters
+    views   outside training, the logits are the mean of the image's and its mirror image's
+    """
 
     def __init__(
         self,
@@ -49,11 +86,16 @@ class Network(nn.Module):
         head: str,
         size: tuple[int, int],
         ends: tuple[int, int],
+        stem: str = "plain",
+        views: bool = False,
     ) -> None:
         super().__init__()
         check(skeleton, cell)
         (width, depth), (C, num_classes) = size, ends
-        self.head, self.layers = head, nn.Sequential()
+        self.head, self.views, self.layers = head, views, nn.Sequential()
+        if stem != "plain":
+            self.layers.append(whiten := Whiten(C, stem == "standard"))
+            C = whiten.out_channels
         for step in SKELETONS[skeleton].split():
             if step == "cells":
                 self.layers.extend(nn.Sequential(*(_Cell(cell, C) for _ in range(depth))))
@@ -64,8 +106,31 @@ class Network(nn.Module):
             if step.endswith("/"):
                 layers.append(nn.MaxPool2d(2, ceil_mode=True))
             self.layers.append(nn.Sequential(*layers, nn.BatchNorm2d(C)))
-        self.classifier = nn.Linear(C, num_classes)
+        self.classifier = nn.Linear(5 * C if head == "quarters" else C, num_classes)
+        self.classifier.weight.data[:, C:] = 0  # positions count only once they prove useful
+
+    def adapt(self, train: Split) -> None:
+        """Fit the stem to some images from all over the training split."""
+        if isinstance(whiten := self.layers[0], Whiten):
+            count = min(len(train), max(16, _PIXELS // math.prod(train.spec.shape[1:])))
+            whiten.fit(next(train.batches([torch.linspace(0, len(train) - 1, count).long()]))[0])
 
     def forward(self, images: Tensor) -> tuple[Tensor, None]:
+        logits = self._logits(images)
+        if self.views and not self.training:
+            logits = (logits + self._logits(images.flip(3))) / 2
+        return logits, None
+
+    def _logits(self, images: Tensor) -> Tensor:
         x = self.layers(images).relu()
-        return self.classifier(x.amax((2, 3)) if self.head == "max" else x.mean((2, 3))), None
+        features = x.amax((2, 3)) if self.head == "max" else x.mean((2, 3))
+        if self.head == "quarters":
+            features = torch.cat([features, _quarters(x).flatten(1) / 2], 1)
+        return self.classifier(features)
+
+
+def _quarters(x: Tensor) -> Tensor:
+    """As adaptive_avg_pool2d(x, 2), which on odd sides neither exports nor repeats on CUDA."""
+    h, w = map(int, x.shape[2:])
+    window, stride = ((h + 1) // 2, (w + 1) // 2), (max(1, h // 2), max(1, w // 2))
+    return F.avg_pool2d(x, window, stride).expand(-1, -1, 2, 2)

@@ -30,15 +30,14 @@ NUM_CELLS = {"low": 1, "high": 100}
 _GROUPS = {
     "the run": "algo space preset arch weights dataset predict seed gpu save resume",
     "the search": """generations pop_size fitness objectives race table primitives nodes start_from
-        max_queries max_params max_madds final_channels final_layers final_num_cells""",
-    "the network": "init_channels layers num_cells skeleton head in_channels auxiliary",
+        minutes max_queries max_params max_madds final_channels final_layers final_num_cells""",
+    "the network": "init_channels layers num_cells skeleton stem head views in_channels auxiliary",
     "the images": """data groups splits_of max_images image_size resize flatten train_portion
         mirror no_flip no_crop cutout cutout_length crop_padding balance_classes""",
     "training": """epochs batch_size learning_rate learning_rate_min lr_scheduler warmup_epochs keep
         momentum nesterov weight_decay grad_clip label_smooth auxiliary_weight drop_path_prob
         orthogonal""",
-    "finalists, which are trained after the search": """finalists finalist_steps finalist_madds
-        final_network""",
+    "finalists, which are trained alone": "finalists finalist_steps finalist_madds final_network",
     "the papers' details": "tsize mutate_rate no_crossover knn decode decode_k stale_survivors bn",
     "output": "json onnx latency picture",
     "speed and memory": "device accumulate eval_batch_size no_amp precision backend workers draft",

@@ -23,7 +23,7 @@ from utils import DeadEnd, UserError, say
 
 FORMAT = 2  # of a run's files
 # The settings that a resumed run may amend. Its config.json then has the new values.
-AMENDABLE = {"dataset", "epochs", "generations", "finalists", "finalist_steps", "finalist_madds"}
+AMENDABLE = {*"dataset epochs generations minutes finalists finalist_steps finalist_madds".split()}
 _FILES = ("config.json", "splits.csv", "history.jsonl", "checkpoint.pt", "result.json")
 _OF_SPLITS = ("listing", "drawn", "scale", "spec")  # what config.json has of a Catalog
 

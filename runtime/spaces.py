@@ -77,7 +77,9 @@ class Blueprint:
     depth: int  # layers or, in nb201, cells a stage
     imagenet: bool = False
     skeleton: str = "papers"  # or one of networks/pooled.py
-    head: str = "max"  # of those
+    head: str = "max"  # of those, as are the next two
+    stem: str = "plain"
+    views: bool = False
 
     def build(self, classes: int, channels: int, auxiliary: bool = False) -> Any:
         cell: Any = parse_cell(self.genotype, "the network's cell")
@@ -87,8 +89,8 @@ class Blueprint:
             utils.need("networks/", f"--skeleton {self.skeleton}")
             from networks import pooled
 
-            size = self.init_channels, self.depth
-            return pooled.Network(cell, self.skeleton, self.head, size, (channels, classes))
+            sizes = (self.init_channels, self.depth), (channels, classes)
+            return pooled.Network(cell, self.skeleton, self.head, *sizes, self.stem, self.views)
         network = model.NetworkImageNet if self.imagenet else space_of(cell).network
         return network(self.init_channels, classes, self.depth, auxiliary, cell, channels)
 

@@ -1,5 +1,6 @@
 """Two more algorithms. They breed cells, and not the papers' real-valued genes."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,33 +63,55 @@ def crossed(first: Any, second: Any, rng: Generator) -> Cell:
     return Genotype(normal, first.normal_concat, reduce, first.reduce_concat)
 
 
+class Cells:
+    """What these algorithms know of a space. designs.py has the same for whole networks."""
+
+    def __init__(self, shape: tuple[int, ...], primitives: list[str] | None) -> None:
+        darts = len(shape) == 3
+        self.derive = genotypes.derive if darts else genotypes.derive_201
+        self.primitives = primitives or (
+            genotypes.PRIMITIVES if darts else genotypes.PRIMITIVES_201
+        )
+        self.crossed, self.parsed = crossed, gaussian_process.parsed
+
+    def read(self, genes: np.ndarray) -> Cell:
+        return _in_order(self.derive(genes, self.primitives))
+
+    def genes(self, cell: Cell) -> np.ndarray:
+        return genotypes.encode(cell, self.primitives)
+
+    def mutated(self, cell: Cell, rng: Generator) -> Cell:
+        return mutated(cell, self.primitives, rng)
+
+    def items(self, cell: Cell) -> gaussian_process.Items:
+        return gaussian_process.items(str(cell))
+
+
 @dataclass(eq=False)
-class _OfCells(evolution.RandomSearch):
+class Breeder(evolution.RandomSearch):
     primitives: Any = None  # as the flag
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        darts = len(self.shape) == 3
-        self.primitives = self.primitives or (
-            genotypes.PRIMITIVES if darts else genotypes.PRIMITIVES_201
-        )
+        self.space: Any = Cells(self.shape, self.primitives)
 
     def survivors(self) -> np.ndarray:
         return self.population
 
-    def _cell(self, genes: np.ndarray) -> Cell:
-        derive = genotypes.derive if len(self.shape) == 3 else genotypes.derive_201
-        return _in_order(derive(genes, self.primitives))
+    def state_dict(self) -> dict[str, Any]:
+        rest = copy.copy(self)
+        del rest.space
+        return evolution.RandomSearch.state_dict(rest)
 
     def _genes(self, cells: list[Cell]) -> np.ndarray:
-        return np.stack([genotypes.encode(cell, self.primitives) for cell in cells])
+        return np.stack(list(map(self.space.genes, cells)))
 
     def _draw(self) -> np.ndarray:
-        return self._genes(list(map(self._cell, super()._draw())))
+        return self._genes(list(map(self.space.read, super()._draw())))
 
 
 @dataclass(eq=False)
-class RegularizedEvolution(_OfCells):
+class RegularizedEvolution(Breeder):
     """Real et al. 2019: a tournament's winner has a mutated child, and the oldest member dies."""
 
     tsize: int | None = None  # by default half of the population
@@ -103,15 +126,15 @@ class RegularizedEvolution(_OfCells):
     def _breed(self) -> np.ndarray:
         size, count = self.tsize or max(2, self.pop_size // 2), self.children
         winners = [evolution.tournament(self.scores[:, 0], size, self.rng) for _ in range(count)]
-        parents = (self._cell(self.population[n]) for n in winners)
-        return self._genes([mutated(cell, self.primitives, self.rng) for cell in parents])
+        parents = (self.space.read(self.population[n]) for n in winners)
+        return self._genes([self.space.mutated(cell, self.rng) for cell in parents])
 
     def _survive(self, scores: np.ndarray) -> np.ndarray:
         return np.arange(len(scores))[-self.pop_size :]
 
 
 @dataclass(eq=False)
-class Surrogate(_OfCells):
+class Surrogate(Breeder):
     """Breeds many children, and asks only for those that a model of the scores so far likes best.
 
     With several objectives, each child is chosen for its own weighting of them (Knowles 2006).
@@ -122,7 +145,7 @@ class Surrogate(_OfCells):
 
     def tell(self, genes: np.ndarray, scores: np.ndarray) -> np.ndarray:
         rows = np.reshape(scores, (len(genes), -1)).tolist()
-        self.known |= zip((str(self._cell(one)) for one in genes), rows, strict=True)
+        self.known |= zip((str(self.space.read(one)) for one in genes), rows, strict=True)
         return super().tell(genes, scores)
 
     def _survive(self, scores: np.ndarray) -> np.ndarray:
@@ -133,14 +156,14 @@ class Surrogate(_OfCells):
     def _breed(self) -> np.ndarray:
         if len(self.known) < _FIRST:
             return self._draw()
-        cells, chosen = list(map(gaussian_process.parsed, self.known)), list[Cell]()
+        cells, chosen = list(map(self.space.parsed, self.known)), list[Cell]()
         ranks = gaussian_process.ranks(np.array([*self.known.values()]))
         while len(chosen) < self.pop_size:
             if not chosen or ranks.shape[1] > 1:
                 weights = self.rng.dirichlet(np.ones(ranks.shape[1]))
                 merit = (weights * ranks).min(1) + 0.05 * ranks @ weights
                 brood = self._brood([cells[n] for n in np.argsort(-merit)[:_PARENTS]])
-                model = gaussian_process.Model(cells, merit, brood)
+                model = gaussian_process.Model(cells, merit, brood, self.space.items)
             chosen.append(self._best(model, brood, chosen))
         return self._genes(chosen)
 
@@ -148,11 +171,11 @@ class Surrogate(_OfCells):
         """Cells that have not been scored, unless the space has run out of them."""
         children, rng = {}, self.rng
         for first, second in rng.integers(len(parents), size=(_BROOD, 2)) * rng.random((_BROOD, 1)):
-            child = crossed(parents[int(first)], parents[int(second)], rng)
+            child = self.space.crossed(parents[int(first)], parents[int(second)], rng)
             for _ in range(rng.geometric(0.6)):
-                child = mutated(child, self.primitives, rng)
+                child = self.space.mutated(child, rng)
             children[str(child)] = child
-        children |= {str(cell): cell for cell in map(self._cell, self._draw())}
+        children |= {str(cell): cell for cell in map(self.space.read, self._draw())}
         return [cell for text, cell in children.items() if text not in self.known] or parents
 
     def _best(self, model: gaussian_process.Model, brood: list[Cell], chosen: list[Cell]) -> Cell:

@@ -1,16 +1,27 @@
-"""Successive halving among the finalists, until the validation images can tell no more."""
+"""Successive halving among the cells of --finalists, until validation can tell no more."""
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import networks
-import utils
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import model
+from genotypes import Cell
+from runtime.batches import Split
+from runtime.datasets import Data
+from runtime.flags import Settings
 from runtime.searches import Member
-from search_extras import designs
+from search_extras import verdicts
+from search_extras.sizes import Sizes
 from search_extras.trials import Trials
 from utils import say
+
+if TYPE_CHECKING:
+    from train_search import SearchFlags
 
 
 class Round(NamedTuple):
@@ -26,85 +37,86 @@ _ROUNDS += [Round(1, [2, 3], 1 / 8), Round(1, [2, 3, 4, 5], 0)]
 _MARGIN, _MARGIN_IF_FLATTERED = 1, 3
 
 
-def decide(trials: Trials, save: Callable[[], None]) -> dict[str, Any]:
-    """The winner's entries of result.json. `save` is called after every training."""
-    running, images = trials.finalists, len(trials.val)
-    chance = 100 * int(trials.val.labels.bincount().max()) / images
-    enough = chance + max(3 * _error(chance, images), (100 - chance) / 10)
-    enough = min(enough, (chance + 100) / 2)  # where one class has nearly all of the images
-    for steps, seeds, keep in _ROUNDS:
-        first_round, full_length = steps == _ROUNDS[0].steps, steps == 1
-        places = max(2, math.ceil(len(trials.finalists) * keep))
-        if not full_length and len(running) <= places:
-            continue
-        trials.run(running, steps, seeds, save)
-        # By the summed validation loss so far, which tells cells apart before accuracy does.
-        rivals = sorted(filter(trials.may_win, running), key=trials.summed_loss)
-        best = max(rivals, key=lambda member: member["val_top1"])
-        learned, worst = best["val_top1"] >= enough, min(m["val_top1"] for m in rivals[:places])
-        tied = learned and best["val_top1"] - worst <= 2 * _error(worst, images)
-        if (tied and not first_round) or (not learned and full_length):
-            break
-        if learned or not first_round:
-            running = list(dict.fromkeys([*trials.kept, *rivals[:places]]))
-    winner, verdict = _winner(best, trials)
-    if not learned:
-        winner = trials.finalists[0]
-        verdict = (
-            f"No finalist has learned much: the best has {best['val_top1']:.1f} %, and guessing "
-            f"gives {chance:.1f} %. So this choice means little. Check the labels, or resume with "
-            "a higher --finalist_steps."
+def _halved(images: Any) -> Split:
+    parts = images.pixels.split(1024)
+    pixels = torch.cat([F.avg_pool2d(part.float(), 2).to(part.dtype) for part in parts])
+    spec = replace(images.spec, shape=tuple(pixels.shape[1:]))
+    return Split(pixels, images.labels, spec, images.device)
+
+
+class Contest(Trials):
+    """Of cells in the papers' skeleton, all shrunk alike to what the device can afford."""
+
+    def __init__(self, flags: "SearchFlags", data: Data, cells: list[Member], verdict: Any) -> None:
+        super().__init__(flags, data, verdict)
+        final, shape = Sizes(self.space, self.classes, data.final_shape), data.final_shape
+        sizes = (model.sizes(final.network(member.cell), shape) for member in cells)
+        self.finalists = [Member(m.genotype, m.figures | next(sizes)) for m in cells]
+        self.steps = flags.finalist_steps or min(500, 25 * -(-len(self.train) // flags.batch_size))
+        self.width, self.depth = self.space.final_size
+        self.largest = self._shrink(max(self.finalists, key=lambda member: member["madds"]).cell)
+        trained_at = [self.width, self.depth, *self.train.spec.shape]
+        self.shrunk = bool(np.less(trained_at, [*self.space.final_size, *shape]).any())
+        size = f"{self.width} channels and --{self.space.depth_flag} {self.depth}"
+        _, height, width = self.train.spec.shape
+        say(f"\ntraining {len(cells)} finalists with {size}, on {height}x{width} pixels")
+
+    def settings(self, member: Member) -> Settings:
+        return {"init_channels": self.width, self.space.depth_flag: self.depth}
+
+    def madds(self, member: Member) -> float:
+        return self.largest
+
+    def _shrink(self, largest: Cell) -> int:
+        """The width, the images, the depth, until its MACs are within the budget."""
+        budget = self.flags.finalist_madds or (5 if self.train.device.type == "cpu" else 600)
+        while True:
+            shape = self.train.spec.shape
+            net = self.space.network(self.width, self.classes, self.depth, False, largest, shape[0])
+            madds = model.count_madds(net, shape)
+            if madds <= 1e6 * budget:
+                return madds
+            if self.width > 8:
+                self.width = max(8, self.width // 16 * 8)
+            elif min(shape[1:]) >= 28:
+                self.train, self.val = _halved(self.train), _halved(self.val)
+            elif self.depth > (3 if self.space.depth_flag == "layers" else 1):
+                self.depth -= 1
+            else:
+                return madds
+
+    def decide(self, save: Callable[[], None]) -> dict[str, Any]:
+        """The winner's entries of result.json. `save` is called after every training."""
+        running, images = self.finalists, len(self.val)
+        kept = self.finalists[:1] if self.flags.preset == "own" else []  # the default, to the end
+        for share, seeds, keep in _ROUNDS:
+            first_round, full_length = share == _ROUNDS[0].steps, share == 1
+            places = max(2, math.ceil(len(self.finalists) * keep))
+            if not full_length and len(running) <= places:
+                continue
+            self.run(dict.fromkeys(running, math.ceil(share * self.steps)), seeds, save)
+            # By the summed validation loss so far, which tells cells apart before accuracy does.
+            rivals = sorted(running, key=lambda member: sum(self.losses[member].values()))
+            best = max(rivals, key=lambda member: member["val_top1"])
+            worst = min(member["val_top1"] for member in rivals[:places])
+            failure = verdicts.nothing_learned(best["val_top1"], self.val.labels)
+            tied = not failure and verdicts.are_tied(best["val_top1"], worst, images)
+            if (tied and not first_round) or (failure and full_length):
+                break
+            if not failure or not first_round:
+                running = list(dict.fromkeys([*kept, *rivals[:places]]))
+        winner, verdict = (self.finalists[0], failure) if failure else self._winner(best, kept)
+        if tied and len(rivals) > 1:
+            tie = f"The {images:,} validation images cannot tell the best finalists apart."
+            verdict = f"{tie} {verdict}"
+        ranked = sorted(
+            self.finalists, key=lambda m: (m is not winner, -len(self.losses[m]), -m["val_top1"])
         )
-    elif tied and len(rivals) > 1:
-        verdict = (
-            f"The {images:,} validation images cannot tell the best finalists apart. {verdict}"
-        )
-    ranked = sorted(
-        trials.finalists, key=lambda m: (m is not winner, -trials.rank(m), -m["val_top1"])
-    )
-    return winner.stored() | {"finalists": [m.stored() for m in ranked], "verdict": verdict}
+        return winner.stored() | {"finalists": [m.stored() for m in ranked], "verdict": verdict}
 
-
-def _error(top1: float, images: int) -> float:
-    """The standard error of an accuracy. Two more hits and misses keep it above 0 at the ends."""
-    share = (top1 / 100 * images + 2) / (images + 4)
-    return 100 * math.sqrt(share * (1 - share) / images)
-
-
-def _winner(best: Member, trials: Trials) -> tuple[Member, str]:
-    if not trials.kept or best is trials.kept[0]:
-        among = "" if all(map(trials.may_win, trials.finalists)) else " of those within the limits"
-        return best, f"The winner had the highest validation accuracy{among}."
-    default, sampling = trials.kept[0], _error(best["val_top1"], len(trials.val))
-    of_seeds = [
-        m.figures.get("val_deviation", sampling) / m["seeds"] ** 0.5 for m in (best, default)
-    ]
-    flattered = trials.shrunk and best["params"] < 0.9 * default["params"]
-    margin = (_MARGIN_IF_FLATTERED if flattered else _MARGIN) * math.hypot(sampling, *of_seeds)
-    lead = best["val_top1"] - default["val_top1"]
-    name = "the default network" if default.training else "the cell with the best fitness"
-    if lead > margin:
-        return best, f"The winner replaces {name}, which it beat by {lead:.1f} points."
-    return default, (
-        f"The winner is {name}. Another was {lead:.1f} points ahead of it, "
-        f"but a lead of under {margin:.1f} points may be luck."
-    )
-
-
-def _network(member: Member) -> str:
-    """Its validation accuracy, its size and what it is."""
-    params, madds = (utils.millions(member[name]) for name in ("params", "madds"))
-    what = networks.describe(member.cell, member.training)
-    return f"{member['val_top1']:.1f} %, with {params} parameters and {madds} MACs\n    {what}"
-
-
-def report(result: dict[str, Any], folder: Path) -> None:
-    winner, *others = map(Member.read, result["finalists"])
-    say("\nValidation accuracy after a short training:")
-    say(f"  the winner: {_network(winner)}")
-    for plain in filter(designs.is_plain_cnn, others):
-        say(f"  a plain CNN: {_network(plain)}")
-    longest = [m for m in others if m["seeds"] == winner["seeds"] and not designs.is_plain_cnn(m)]
-    for member in longest[:2]:
-        say(f"  a runner-up: {_network(member)}")
-    say(f"{result['verdict']}\nAll the finalists are in {folder / 'result.json'}.")
+    def _winner(self, best: Member, kept: list[Member]) -> tuple[Member, str]:
+        if not kept or best is kept[0]:
+            return best, "The winner had the highest validation accuracy."
+        flattered = self.shrunk and best["params"] < 0.9 * kept[0]["params"]
+        errors = _MARGIN_IF_FLATTERED if flattered else _MARGIN
+        return verdicts.against_the_default(kept[0], best, len(self.val), errors)

@@ -1,6 +1,7 @@
 """The surrogate's model: a Gaussian process over cells, fitted to the ranks of their scores."""
 
 import functools
+from collections.abc import Callable
 from statistics import NormalDist
 
 import numpy as np
@@ -21,6 +22,7 @@ _WEIGHTS = np.array(
 )
 _LENGTHS, _NOISES = (3, 10), (0.003, 0.05)
 _OPTIMISM = 2.0  # standard deviations
+Items = tuple[list[str], ...]  # for each view
 _MOST = 300  # cells in the model: the best, and the latest
 
 
@@ -36,7 +38,7 @@ def ranks(scores: np.ndarray) -> np.ndarray:
 
 
 @functools.lru_cache(50_000)
-def _items(text: str) -> tuple[list[str], ...]:
+def items(text: str) -> Items:
     """For each view, what the cell has. Live edges lie on a path from its input to its output."""
     cell = parsed(text)
     live, edges = genotypes.live_connections(cell), genotypes.connections(cell)
@@ -56,10 +58,10 @@ def _items(text: str) -> tuple[list[str], ...]:
     )
 
 
-def _distances(cells: list[Cell], count: int) -> np.ndarray:
+def _distances(cells: list[Items], count: int) -> np.ndarray:
     """(views, cells, cells): squared, and in units of their mean among the first `count`."""
     views = []
-    for lists in zip(*(_items(str(cell)) for cell in cells), strict=True):
+    for lists in zip(*cells, strict=True):
         columns: dict[str, int] = {}
         places = [columns.setdefault(x, len(columns)) for items in lists for x in items]
         has = np.zeros((len(cells), len(columns)), np.float32)
@@ -75,10 +77,13 @@ def _distances(cells: list[Cell], count: int) -> np.ndarray:
 class Model:
     """What the known cells' merits say of some new cells."""
 
-    def __init__(self, known: list[Cell], merits: np.ndarray, new: list[Cell]) -> None:
+    def __init__(
+        self, known: list[Cell], merits: np.ndarray, new: list[Cell], view: Callable[[Cell], Items]
+    ) -> None:
         kept = sorted({*np.argsort(-merits)[: _MOST // 2], *range(len(known))[-_MOST // 2 :]})
         y = np.array(list(map(NormalDist().inv_cdf, ranks(merits[kept]))))
-        n, views = len(kept), _distances([*(known[k] for k in kept), *new], len(kept))
+        cells = [*(known[k] for k in kept), *new]
+        n, views = len(kept), _distances(list(map(view, cells)), len(kept))
         choices = [
             (w / w.sum() / x, noise) for w in _WEIGHTS for x in _LENGTHS for noise in _NOISES
         ]

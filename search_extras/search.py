@@ -3,12 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-import genotypes
-import novelty
 import utils
 from genotypes import Cell
 from runtime import run_folder, searches
@@ -21,10 +19,7 @@ from search_extras.settings import needs_sizes
 from search_extras.sizes import Sizes
 from utils import UserError, say
 
-if TYPE_CHECKING:
-    pass
-
-_COSTS = ("params", "madds", "latency")
+COSTS = ("params", "madds", "latency")
 _RESULT_KEYS = """format genotype fitness front finalists verdict folder training
     steps seeds val_loss val_top1 val_deviation""".split()
 
@@ -46,15 +41,9 @@ class ExtendedSearch(Search):
         if needs_sizes(flags):
             self.sizes = Sizes(self.space, *self._dimensions())
         self.limits = np.array([flags.max_params or np.inf, flags.max_madds or np.inf]) * 1e6
-        # A whole network's width is fitted to the limits, whatever its cell.
         self.limited = np.isfinite(self.limits).any() and not flags.chooses_network
         if self.limited:
             self._check_limits()
-        if self.data and flags.chooses_network:  # now, since the limits may leave no network
-            from search_extras.designs import Designer
-
-            least = Member(str(self.space.derive(np.zeros(self.space.gene_shape))), {})
-            Designer(flags, self.data).finalists([least], 1)
         self.table = getattr(self.fitness, "table", None)
         if flags.table and not self.table:  # now, though only the closing lines read it
             self.table = fitnesses.open_table(flags)
@@ -82,14 +71,6 @@ class ExtendedSearch(Search):
 
         net, shape = self.sizes.network(cell), self.sizes.image_shape
         return latency.milliseconds(net, shape, self.fitness.device)
-
-    def _latency_of_network(self, member: Member) -> float:
-        from backends import latency
-        from train_final import TrainFlags
-
-        classes, shape = self._dimensions()
-        blueprint = TrainFlags.resolve(member.training | {"arch": member.genotype}).blueprint()
-        return latency.milliseconds(blueprint.build(classes, shape[0]), shape, self.fitness.device)
 
     def _dimensions(self) -> tuple[int, tuple[int, ...]]:
         if self.data:
@@ -147,7 +128,8 @@ class ExtendedSearch(Search):
             measure.load_state_dict(state["measures"][name])
         # A search without extras saves neither, and may be resumed with --finalists.
         self.trainings, self.passed_over = state.get("trainings", {}), state.get("passed_over", {})
-        self.queried = {member.genotype for member in self._met()}
+        if self.fixed_scores:
+            self.queried = {member.genotype for member in self._met()}
 
     def admit(self, offspring: np.ndarray) -> np.ndarray:
         if self.known and not self.history:
@@ -188,7 +170,7 @@ class ExtendedSearch(Search):
 
     def scores(self, members: list[Member]) -> np.ndarray:
         """Costs are negative. A member that is ruled out is last in each objective."""
-        scores = super().scores(members) * [-1 if x in _COSTS else 1 for x in self.objectives]
+        scores = super().scores(members) * [-1 if x in COSTS else 1 for x in self.objectives]
         allowed = np.array([not member.ruled_out for member in members])
         worst = scores[allowed].min(0, initial=0)
         return np.where(allowed[:, None], scores, worst - abs(worst) - 1)
@@ -241,57 +223,55 @@ class ExtendedSearch(Search):
         flags, result = self.flags, super().result()
         if not (self.data and flags.finalists):
             return result
-        from search_extras import finalists, trials
+        from search_extras.finalists import Contest
 
         chosen = shortlist.choose(self.front(), self._met(), flags.finalists)
         verdict = self.fitness.backend and self.fitness.backend.work.verdict
-        contest = trials.Trials(flags, self.data, chosen, self.trainings, verdict)
-        if flags.chooses_network:
-            self._score(contest.finalists)
-            result = {"front": result["front"]} if "front" in result else {}
-        result |= finalists.decide(contest, lambda: self.folder.save(self.state_dict()))
-        if flags.preset == "own" or flags.chooses_network:
-            result["training"] = self._carried() | result.get("training", {})
-        return result
+        contest = Contest(flags, self.data, chosen, verdict)
+        contest.done = self.trainings
+        result |= contest.decide(lambda: self.folder.save(self.state_dict()))
+        return result | {"training": self.carried()} if flags.preset == "own" else result
 
-    def _score(self, members: list[Member]) -> None:
-        """Whole networks may have cells that the evolution has not met."""
-        cells = [member.cell for member in members]
-        scorers = {"fitness": self.fitness, **self.measures}
-        figures = {k: fitnesses.score_cells(x, cells) for k, x in scorers.items() if k != "latency"}
-        if "latency" in self.objectives:
-            figures["latency"] = np.array(list(map(self._latency_of_network, members)))
-        if "novelty" in self.objectives:
-            items = list(map(genotypes.connections, cells))
-            figures["novelty"] = novelty.novelty(items, self.archive, self.flags.knn)
-        for n, member in enumerate(members):
-            member.figures |= {name: x[n].item() for name, x in figures.items()}
-
-    def _carried(self) -> Settings:
+    def carried(self) -> Settings:
         """What a training of the winner takes over from the search."""
         carried = self.flags.for_training() | {"batch_size": self.flags.batch_size}
-        if self.flags.chooses_network and self.flags.image_size:
-            carried["image_size"] = self.flags.image_size
         return {name: x for name, x in carried.items() if name not in ("dataset", "data", "gpu")}
 
     def listing(self, front: list[dict[str, Any]]) -> str:
-        return _table(front)
+        return table(list(map(Member.read, front)))
 
     def describe(self, result: dict[str, Any]) -> None:
         if "training" in result:
-            from search_extras import finalists
-
-            finalists.report(result, self.folder.path)
+            self.describe_finalists(result)
         else:
             super().describe(result)
             if "finalists" in result:
-                say(f"\nthe finalists:\n{_table(result['finalists'])}\n{result['verdict']}")
+                say(f"\nthe finalists:\n{self.listing(result['finalists'])}\n{result['verdict']}")
         if self.table:
             say(self.table.report(Member.read(result).cell))
 
+    def describe_finalists(self, result: dict[str, Any]) -> None:
+        winner, *others = map(Member.read, result["finalists"])
+        say(f"\nValidation accuracy after a short training:\n  the winner: {_summary(winner)}")
+        for member in [x for x in others if x["seeds"] == winner["seeds"]][:2]:
+            say(f"  another: {_summary(member)}")
+        say(f"{result['verdict']}\nAll the finalists are in {self.folder.path / 'result.json'}.")
 
-def _table(members: list[dict[str, Any]]) -> str:
-    """Numbered rows, with a column for each figure."""
+
+def _in_words(member: Member) -> str:
+    import networks
+
+    return networks.describe(member.cell, member.training)
+
+
+def _summary(member: Member) -> str:
+    params, madds = (utils.millions(member[name]) for name in ("params", "madds"))
+    size = f"{params} parameters and {madds} MACs"
+    return f"{member['val_top1']:.1f} %, with {size}\n    {_in_words(member)}"
+
+
+def table(members: list[Member], names: list[str] | None = None) -> str:
+    """Numbered rows, with a column for each of these figures, or for all."""
 
     def entry(name: str, value: float | None) -> str:
         if value is None:
@@ -300,10 +280,13 @@ def _table(members: list[dict[str, Any]]) -> str:
             return utils.millions(value)
         return f"{value:.3g} ms" if name == "latency" else f"{value:.4g}"
 
-    names = list(dict.fromkeys(name for m in members for name in m if name != "genotype"))
+    names = names or list(dict.fromkeys(name for m in members for name in m.figures))
     rows = [["", *names]]
-    rows += [[str(n), *(entry(x, m.get(x)) for x in names)] for n, m in enumerate(members, 1)]
+    for n, member in enumerate(members, 1):
+        rows.append([str(n), *(entry(name, member.figures.get(name)) for name in names)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = ["cell", *(member["genotype"] for member in members)]
-    lines = ([*map(str.rjust, row, widths), cell] for row, cell in zip(rows, cells, strict=True))
+    ends = ["cell", *(member.genotype for member in members)]
+    if members[0].training:
+        ends = ["network", *map(_in_words, members)]
+    lines = ([*map(str.rjust, row, widths), end] for row, end in zip(rows, ends, strict=True))
     return "\n".join(map("  ".join, lines))

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 import evolution
 import utils
 from genotypes import Cell
 from operations import OPS
-from runtime.flags import Settings
+from runtime.flags import Settings, words
 from runtime.searches import OBJECTIVES
 from runtime.spaces import read_arch
 from search_extras import algorithms, authors, fitnesses
@@ -15,6 +17,35 @@ from utils import UserError
 
 if TYPE_CHECKING:
     from train_search import SearchFlags
+
+
+_FINAL_SIZE = ("final_channels", "final_layers", "final_num_cells")
+_BY_PROXY: Settings = {"fitness": "proxy", "num_cells": 1, "generations": 30, "pop_size": 50}
+
+
+def with_preset(given: Settings) -> Settings:
+    """The given settings, on top of those of --preset fast or own."""
+    found = _BY_PROXY
+    if given["preset"] == "own":
+        found = found | {"algo": "nevonas", "finalists": 24, "batch_size": 64, "train_portion": 0.8}
+        keeps_skeleton = any(given.get(name) for name in (*_FINAL_SIZE, "table"))
+        found["final_network"] = given.get("final_network") or (
+            "papers" if keeps_skeleton else "any"
+        )
+        if found["final_network"] == "any" and given.get("finalists") != 0:
+            found |= _of_whole_networks(given)
+    return found | {k: x for k, x in given.items() if x is not None or k not in found}
+
+
+def _of_whole_networks(given: Settings) -> Settings:
+    found: Settings = {"space": "nb201", "algo": "surrogate", "fitness": "training"}
+    found["finalists"] = 32 if len(words(given.get("objectives") or [])) > 1 else 12
+    if given.get("minutes"):  # which then ends the search
+        found["finalists"] = 2000
+    # The surrogate does best when it hears of each score at once, but each core wants a network.
+    few = (given.get("algo") or "surrogate") == "surrogate"
+    found["pop_size"] = min(8, max(2, torch.get_num_threads())) if few else 8
+    return found | {"generations": 1000}
 
 
 def defaults(flags: "SearchFlags") -> Settings:
@@ -44,8 +75,7 @@ def check(flags: "SearchFlags") -> None:
         raise UserError(f"--objectives takes {', '.join(OBJECTIVES)}, not {text!r}")
     _check_algorithm(flags)
     _check_fitness(flags)
-    sized = flags.final_channels or flags.final_layers or flags.final_num_cells
-    if flags.final_network == "any" and sized:
+    if flags.final_network == "any" and any(getattr(flags, name) for name in _FINAL_SIZE):
         raise UserError("--final_network any chooses the size: leave out the other --final flags")
     if flags.race and flags.chosen_fitness != "supernet":
         raise UserError("--race needs --fitness supernet")
@@ -53,6 +83,10 @@ def check(flags: "SearchFlags") -> None:
         raise UserError(f"the operation {min(unknown)!r} is not in operations.OPS: it has no size")
     if flags.finalists:
         utils.need("networks/", "--finalists")
+    if flags.chooses_network:
+        utils.need("loading/", "a search of whole networks")
+    elif flags.minutes:
+        raise UserError("--minutes needs --preset own, without --final_channels or the like")
     if flags.table:
         utils.need("nasbench.py", "--table")
         utils.need("loading/", "--table")
@@ -71,7 +105,15 @@ def _check_algorithm(flags: "SearchFlags") -> None:
 
 def _check_fitness(flags: "SearchFlags") -> None:
     fitness = flags.chosen_fitness
-    if not (callable(fitness) or fitness in ("supernet", "proxy") or flags.table):
+    if flags.chooses_network:
+        if fitness != "training" and not flags.resume:
+            raise UserError(
+                "whole networks are scored by --fitness training, with accuracy among the "
+                "objectives; to choose a cell by another fitness, give --final_network papers"
+            )
+    elif fitness == "training":
+        raise UserError("--fitness training needs --preset own, with some --finalists")
+    elif not (callable(fitness) or fitness in ("supernet", "proxy") or flags.table):
         raise UserError(
             f"--fitness must be supernet, proxy or a column of --table, not {fitness!r}"
         )
@@ -89,7 +131,7 @@ def start_from(flags: "SearchFlags") -> list[str]:
     """The text of each of that flag's cells."""
     one = isinstance(flags.start_from, str | Path | Cell)
     cells = [read_arch(arch).cell for arch in ([flags.start_from] if one else flags.start_from)]
-    if len(cells) > flags.pop_size:
+    if len(cells) > flags.pop_size and not flags.chooses_network:
         raise UserError(f"--start_from has more cells than --pop_size {flags.pop_size}")
     for cell in cells:
         fitnesses.encode(flags.search_space, cell)

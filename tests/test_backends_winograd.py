@@ -29,7 +29,7 @@ def calls(monkeypatch):
 
 
 def test_a_supernet_trains_and_scores_with_it(calls):
-    assert_like_plain(toy_supernet(NB201, 8), torch.randn(16, 3, 15, 16), torch.rand(6, 5))
+    assert_like_plain(toy_supernet(NB201, 8), torch.randn(8, 3, 15, 16), torch.rand(6, 5))
     assert calls.count("dense") > calls.count("dense_backward") > 0
 
 
