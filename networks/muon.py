@@ -34,9 +34,15 @@ def turn(layers: list[nn.Conv2d], sgd: torch.optim.SGD, *_: Any) -> None:
 
 
 def _orthogonal(x: Tensor) -> Tensor:
-    """Three steps of the Newton-Schulz iteration, with Muon's coefficients."""
+    """Three steps of the Newton-Schulz iteration x <- p(x x') x, with Muon's coefficients.
+
+    They are multiplied up on the small side of x, which then takes them all at once.
+    """
     x = x / (x.norm() + 1e-12)
-    for _ in range(3):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+    gram, factor = x @ x.T, None
+    for steps_left in 2, 1, 0:
+        p = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        p.diagonal().add_(3.4445)
+        factor = p if factor is None else p @ factor
+        gram = p @ gram @ p if steps_left else gram
+    return factor @ x
