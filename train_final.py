@@ -236,13 +236,10 @@ def _flags(kind: type[TrainFlags], given: Settings) -> tuple[TrainFlags, Any]:
 
         trained, its_settings = checkpoints.to_fine_tune(settings, kind.IMAGENET)
         implied |= its_settings
-    if implied["splits_of"] and not flags and utils.has("loading/"):
+    if (implied["splits_of"] or arch.training) and not flags and utils.has("loading/"):
         from loading import inheritance
 
-        implied |= inheritance.settings(Path(implied["splits_of"]), kind.SCRIPT, given)
-    if given.get("epochs") and implied.get("warmup_epochs"):  # which keeps its share of them
-        share = implied["warmup_epochs"] / implied["epochs"]
-        implied["warmup_epochs"] = math.ceil(share * given["epochs"])
+        implied = inheritance.completed(implied, kind.SCRIPT, given)
     space = space_of(parse_cell((implied | given)["arch"], "--arch")).name
     flags = flags or kind.resolve(implied | given | {"resume": None}, space=space)
     with torch.device("meta"):  # which refuses an unfit skeleton before any image is read

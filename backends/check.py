@@ -28,7 +28,7 @@ def kinds_of_layers(net: nn.Module, work: Work) -> set[Hashable]:
     settings = "kernel_size", "stride", "padding", "dilation", "head"
     use = work.dtype, work.trains, bool(work.gene_shape)
 
-    def kind(layer: nn.Module) -> Hashable:
+    def kind(layer: nn.Module) -> Any:
         grouped, wide = getattr(layer, "groups", 1) > 1, getattr(layer, "in_channels", 0) >= 8
         return use, type(layer), grouped, wide, *map(vars(layer).get, settings)
 

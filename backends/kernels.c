@@ -3,6 +3,7 @@
  * kernels.py compiles and calls these. A vector holds LANES channels of one pixel. Each group of
  * LANES channels of an image is first copied into a zero-bordered frame, so that the inner loops
  * have no edge cases. Threads share out whole images: results do not depend on their number.
+ * Where a pass has little arithmetic each thread takes the same images every time, from its cache.
  */
 #include <math.h>
 #include <stdint.h>
@@ -256,7 +257,7 @@ static void sums(Shape s, const float *a, const float *a0, const float *b, const
     void *memory;
     float *parts = (float *)zeros(s.n * 2 * groups(s), &memory);
     i64 pixels = s.h * s.w;
-#pragma omp parallel for num_threads(s.threads) schedule(dynamic)
+#pragma omp parallel for num_threads(s.threads)
     EACH(n, s.n) EACH(g, groups(s)) {
         i64 first = group_start(s, g), start = n * pixels * s.c + first;
         vec one[4] = {0}, two[4] = {0}, from_a = load(a0 + first), from_b = load(b0 + first);
@@ -283,7 +284,7 @@ INLINE vec terms(const float *k, i64 c, const float *x, const float *other, i64 
 /* out = k[0] + k[1] * x + k[2] * other, channel by channel. `other` may be `out`, or absent. */
 static void combine(Shape s, const float *k, const float *x, const float *other, float *out) {
     i64 c = s.c, size = s.h * s.w * c, end = c - LANES;
-#pragma omp parallel for num_threads(s.threads) schedule(dynamic)
+#pragma omp parallel for num_threads(s.threads)
     EACH(n, s.n) for (i64 p = n * size; p < (n + 1) * size; p += c) {
         vec last = terms(k + end, c, x, other, p + end); /* before its overlap is written */
         for (i64 i = 0; i < end; i += LANES)
@@ -362,7 +363,7 @@ void pointwise_backward(const Shape *shape, const float *x, i64 c, i64 parts, co
                         const float *grad, float *grad_x, float *grad_weight) {
     Shape s = *shape;
     i64 pixels = s.n * s.h * s.w, wide = groups(s) * LANES;
-#pragma omp parallel for num_threads(s.threads) schedule(dynamic)
+#pragma omp parallel for num_threads(s.threads)
     EACH(part, parts) {
         void *memory[3];
         float *input = (float *)zeros(CHUNK * groups(s), memory);
@@ -402,7 +403,7 @@ void pools(const Shape *shape, const float *x, i64 nodes, i64 reverse, const flo
         void *memory; /* each column's maximum and sum over three rows, with a border of one */
         vec *most = zeros(2 * (line + 2 * c), &memory) + c, *sum = most + line + 2 * c;
         EACH(g, c) most[g - c] = most[line + g] = (vec){0} - INFINITY;
-#pragma omp for schedule(dynamic) nowait
+#pragma omp for nowait
         EACH(n, s.n) EACH(i, s.out_h) {
             i64 row = i * s.stride, above = row > 0, below = row + 1 < s.h;
             const vec *centre = (const vec *)x + (n * s.h + row) * line;

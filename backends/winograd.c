@@ -150,7 +150,7 @@ void dense(const Shape *shape, const vec *x, i64 k, i64 add, const vec *weights,
         void *memory[2];
         vec *v = zeros(36 * plane(BLOCK, c), memory), *m = room(36 * plane(BLOCK, k), memory + 1);
         transform_weights(c * k, weights, u);
-#pragma omp for schedule(dynamic) nowait
+#pragma omp for nowait
         EACH(block, blocks) {
             i64 first = tiles * block / blocks, count = tiles * (block + 1) / blocks - first;
             EACH(t, count) read_inputs(l, tile_at(l.s, first + t), x, v + t * c / LANES);

@@ -82,7 +82,7 @@ if __name__ == "__main__":
         start = time.time()
         print(
             json.dumps(
-                {"top1": accuracy(np.load(args.data), args), "seconds": round(time.time() - start)}
+                {"top1": accuracy(np.load(args.data), args), "seconds": time.time() - start}
             ),
             flush=True,
         )

@@ -1,7 +1,6 @@
 """`experiment.py compare`: several cells, trained alike."""
 
 import bisect
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from backends import latency
 from experiments import series
 from loading import inheritance, reading
 from runtime.flags import Settings
-from runtime.run_folder import read_history
+from runtime.resuming import read_history
 from runtime.spaces import read_arch, space_of
 from train_final import TrainFlags, train
 from utils import UserError
@@ -43,10 +42,7 @@ class Comparison(series.Experiment):
             given = inherited | {"splits_of": str(searches[0])} | given
         # The added rows cannot have an auxiliary head or drop-path, so by default no row has.
         settings = {"auxiliary": False, "drop_path_prob": 0.0} | next(iter(archs.values())).training
-        if given.get("epochs") and settings.get("warmup_epochs"):  # as in train_final.py
-            share = settings["warmup_epochs"] / settings["epochs"]
-            settings["warmup_epochs"] = math.ceil(share * given["epochs"])
-        settings |= given | {"arch": str(first)}
+        settings = inheritance.completed(settings, "", given) | given | {"arch": str(first)}
         recipe = TrainFlags.resolve(settings, space=space_of(first).name)
         # Three stages of cells with two reductions between them, in either space.
         depths = {"layers": recipe.layers, "num_cells": max(1, (recipe.layers - 2) // 3)}

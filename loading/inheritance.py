@@ -1,5 +1,6 @@
 """What a run takes over from the one that it starts from: settings, held-out images and classes."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -47,6 +48,16 @@ def settings(path: Path, script: str, given: Settings) -> Settings:
             catalogs.read(flags)
             kept["groups"] = flags.groups
     return kept
+
+
+def completed(implied: Settings, script: str, given: Settings) -> Settings:
+    """What --arch or --weights imply, with the settings of the run that they come from."""
+    if implied.get("splits_of"):
+        implied = implied | settings(Path(implied["splits_of"]), script, given)
+    if given.get("epochs") and implied.get("warmup_epochs"):  # which keeps its share of them
+        share = implied["warmup_epochs"] / implied["epochs"]
+        implied = implied | {"warmup_epochs": math.ceil(share * given["epochs"])}
+    return implied
 
 
 def shares_classes(found: Catalog, weights: Any) -> bool:

@@ -74,10 +74,8 @@ class Designs:
         self.gene_shape = self.cell_rows + len(self.choices), len(flags.primitives)
         usual = {name: options[0] for name, options in self.choices.items()}
         self.usual = Design(self._usual_cell(), **usual)
-        if not (default := self._scaled(self.usual, self.macs)):
-            raise UserError("no network is within --max_params and --max_madds, even at width 2")
-        self.default = default
-        self.choices["width"] = [x for x in _WIDTHS if x <= max(8, 2 * default.width)]
+        self.default = self._default()
+        self.choices["width"] = [x for x in _WIDTHS if x <= max(8, 2 * self.default.width)]
 
     def _plan_the_work(self, data: Data) -> None:
         """A network's MACs, the images that its final training sees, and a search's share."""
@@ -123,6 +121,15 @@ class Designs:
         ranks = np.arange(1.0, len(self.flags.primitives) + 1)
         ranks[[name == "none" for name in self.flags.primitives]] = 0
         return self.cells.read(np.broadcast_to(ranks, self.space.gene_shape))
+
+    def _default(self) -> Design:
+        """The usual design, unless the limits leave only a smaller skeleton or fewer cells."""
+        least = {"head": self.choices["head"][-1], "depth": min(self.choices["depth"])}
+        smaller = (self.usual._replace(skeleton=x, **least) for x in self.choices["skeleton"])
+        for design in self.usual, *smaller:
+            if found := self._scaled(design, self.macs):
+                return found
+        raise UserError("no network is within --max_params and --max_madds, even at width 2")
 
     # Genes, and what the algorithms do with designs.
 
@@ -192,10 +199,10 @@ class Designs:
         within = member["params"] <= self.limits[0] and member["madds"] <= self.limits[1]
         return within and (design.width == _WIDTHS[0] or self._work(design) <= _DEAREST * self.macs)
 
-    def allowed(self, design: Design) -> Design:
-        """It, or a narrower one, or else the default."""
+    def allowed(self, design: Design) -> Design | None:
+        """It, or else the widest like it."""
         narrower = [x for x in reversed(_WIDTHS) if x <= design.width]
-        return next(filter(self.allows, (design._replace(width=x) for x in narrower)), self.default)
+        return next(filter(self.allows, (design._replace(width=x) for x in narrower)), None)
 
     def _work(self, design: Design) -> float:
         """The MACs of a training's pass, which has one view."""
@@ -219,8 +226,11 @@ class Designs:
 
     def first_population(self, with_costs: bool) -> list[Design]:
         """The default, with the cells of --start_from, and changed in what matters most."""
-        cells = map(self.cells.parsed, self.flags.start_from or [])
-        given = [self.allowed(self._tidy(self.default._replace(cell=cell))) for cell in cells]
+        given = []
+        for cell in map(self.cells.parsed, self.flags.start_from or []):
+            if not (design := self.allowed(self._tidy(self.default._replace(cell=cell)))):
+                raise UserError(f"--start_from {cell} is dead, or over the size limit at width 2")
+            given.append(design)
         others = filter(None, self._smaller() if with_costs else self._neighbours())
         return list({self.member(x): x for x in [self.default, *given, *others]}.values())
 

@@ -160,7 +160,9 @@ class NetworkSearch(ExtendedSearch):
         waiting = [design for design in self.first if self.designs.member(design) not in met]
         for genes in offspring:
             asked = self.designs.read(genes)
-            design = waiting.pop(0) if waiting else self.designs.allowed(asked)
+            design = (
+                waiting.pop(0) if waiting else self.designs.allowed(asked) or self.designs.default
+            )
             if len(met) < self.most:
                 met.add(self.designs.member(design))
             elif self.designs.member(design) not in met:
@@ -196,7 +198,7 @@ class NetworkSearch(ExtendedSearch):
             say("\ntraining the default and the best again, for longer and with new seeds")
             steps = {member: _DUEL_LENGTH * self.designs.steps(member) for member in duel}
             self.trials.run(steps, _DUEL_SEEDS, self.checkpoint)
-        winner, verdict = verdicts.against_the_default(*duel, images)
+        winner, verdict = verdicts.against_the_default(duel[0], duel[1], images)
         if self._is_tied():
             verdict = f"The {images:,} validation images cannot tell the networks apart. {verdict}"
         return pair[duel.index(winner)], verdict

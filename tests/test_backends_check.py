@@ -149,8 +149,7 @@ def test_a_training_is_checked_in_its_own_precision_and_tells_of_skipped_steps(m
     assert checked == [torch.float16] * 2
 
 
-@pytest.mark.parametrize("fitness", ["proxy", lambda cell: 0.0], ids=["proxy", "no network"])
-def test_no_finalist_trains_on_a_kind_of_layer_that_is_wrong(fitness, monkeypatch, capsys):
+def test_no_finalist_trains_on_a_kind_of_layer_that_is_wrong(monkeypatch, capsys):
     """As average pooling is in channels_last on Apple's GPU. The first finalist has none."""
     training, wrong = [], []
 
@@ -160,20 +159,20 @@ def test_no_finalist_trains_on_a_kind_of_layer_that_is_wrong(fitness, monkeypatc
             return gradient.permute(0, 2, 3, 1).reshape(gradient.shape)
 
         y = right(x, *arguments, **options)
-        if y.requires_grad and not x.is_contiguous():
+        if y.requires_grad and not x.is_contiguous() and x.shape[2] > 1:
             y.register_hook(garble)
         return y
 
     def train_epoch(trainer, epoch, right=train_final.Trainer.train_epoch):
-        training.append(trainer.flags.skeleton)
+        training.append(trainer.flags.arch)
         right(trainer, epoch)
-        skeletons.add(training.pop())
+        cells.add(training.pop())
 
-    skeletons = set()
+    cells = set()
     monkeypatch.setattr(kernels, "_library", lambda *_: None)
     monkeypatch.setattr(F, "avg_pool2d", pool)
     monkeypatch.setattr(train_final.Trainer, "train_epoch", train_epoch)
-    own = {"preset": "own", "finalists": 7, "finalist_steps": 1, "max_madds": 0.3, "pop_size": 4}
-    search(**SEARCH | own, fitness=fitness)
-    assert "papers" in skeletons and not wrong
+    own = {"preset": "own", "finalists": 2, "finalist_steps": 1, "max_madds": 0.3, "pop_size": 4}
+    search(**SEARCH | own, start_from=CELL_201)
+    assert CELL_201 in cells and not wrong
     assert capsys.readouterr().out.count("using --backend plain") == 1

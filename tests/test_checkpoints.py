@@ -1,5 +1,6 @@
 """Tests of checkpoints.py."""
 
+import json
 import os
 import pickle
 from pathlib import Path
@@ -16,6 +17,7 @@ import evaluate
 import genotypes
 import model
 import utils
+from runtime.batches import normalise
 from support import ROOT, SEARCH, TRAIN, refusal, weights
 from train_final import train
 from train_search import search
@@ -127,16 +129,24 @@ def test_weights_that_do_not_fit_are_refused_whole():
     assert "supernet" in refusal(evaluate.main, "--weights", "net.pt")
 
 
-def test_onnx_runtime_gives_the_same_logits():
-    train(**TRAIN | {"image_size": 9}, save="run")
-    evaluate.main(["--weights", "run", "--onnx", "net.onnx"])
-    for folder in ROOT, Path(torch.__file__).parent:
+OF_A_SEARCH = {"arch": "PlainCNN", "stem": "standard", "head": "quarters", "views": True}
+
+
+@pytest.mark.parametrize("network", [{}, OF_A_SEARCH], ids=["papers", "own"])
+def test_onnx_runtime_gives_the_same_from_pixels(network):
+    train(**TRAIN | network | {"image_size": 17}, save="run")
+    times = evaluate.evaluate(weights="run", latency=True, onnx="net.onnx")
+    assert times["onnx_latency"] > 0
+    for folder in ROOT, Path(torch.__file__).parent, Path.cwd():
         assert str(folder).encode() not in Path("net.onnx").read_bytes()
-    session, net = onnxruntime.InferenceSession("net.onnx"), checkpoints.load("run").net
+    session, trained = onnxruntime.InferenceSession("net.onnx"), checkpoints.load("run")
+    spec = json.loads(session.get_modelmeta().custom_metadata_map["evnas"])
+    assert (spec["mean"], spec["std"]) == ([0] * 3, [1] * 3) and min(trained.spec.mean) > 0.1
     for batch in 1, 5:
-        x = torch.randn(batch, 3, 9, 9)
-        (logits,) = session.run(None, {"images": x.numpy()})
-        np.testing.assert_allclose(logits, net(x)[0].detach(), atol=1e-4)
+        x = torch.randint(256, (batch, 3, 17, 17), dtype=torch.uint8)
+        (logits,) = session.run(None, {"images": (x / 255).numpy()})
+        wanted = trained.net(normalise(x, trained.spec.moments(x.device)))[0]
+        np.testing.assert_allclose(logits, wanted.detach(), atol=1e-4)
 
 
 def test_others_weights_must_have_the_cell_of_the_pickle_beside_them():

@@ -14,7 +14,7 @@ import train_final
 import train_imagenet
 import train_search
 import utils
-from runtime.run_folder import read_history
+from runtime.resuming import read_history
 from support import ROOT, nearly, populations, refusal, snapshot, stored_splits, weights
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -140,7 +140,13 @@ def test_a_choice_among_whole_networks(state, release):
     wanted, before = utils.read_json(Path("finished/whole/result.json")), trainings(state, "whole")
     found = train_search.search("patients", resume=f"{state}/whole")
     assert before.items() <= trainings(state, "whole").items()
-    assert (found["genotype"], found["training"]) == (wanted["genotype"], wanted["training"])
+    assert history(f"{state}/whole")[:2] == history("finished/whole")[:2]
+    assert len(found["finalists"]) == 3 and found["params"] <= 2000
+    assert train_search.search("patients", resume=f"{state}/whole") == found
+    if state == "finished":
+        assert found == wanted | {"folder": "finished/whole"}
+    trained = train_final.train(arch=f"{state}/whole", dataset="patients", epochs=1)
+    assert trained["madds"] == found["madds"]
 
 
 def test_what_starts_from_an_old_run_keeps_its_split(release):

@@ -1,18 +1,25 @@
 """Tests of networks/."""
 
+import itertools
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import backends
+import checkpoints
 import evaluate
 import genotypes
 import model
 import networks
+import train_final
+import utils
 from networks import muon, pooled
 from runtime.training import Work
-from support import CELL_201, CPU
+from stand_ins import Graph, pretend_cuda
+from support import CELL_201, CPU, TRAIN, refusal, weights
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
@@ -47,7 +54,7 @@ def test_a_cell_without_its_dead_edges_is_the_papers_cell(seed):
 @pytest.mark.parametrize("skeleton", pooled.SKELETONS)
 def test_the_fast_path_on_each_skeleton(skeleton):
     torch.manual_seed(0)
-    net = pooled.Network(genotypes.parse(CELL_201), skeleton, "mean", (8, 2), (1, 5))
+    net = pooled.Network(genotypes.parse(CELL_201), skeleton, "quarters", (8, 2), (1, 5), "white")
     errors = backends.check.errors(backends.Cpu, net, Work(CPU, (1, 19, 28)))
     assert errors["logits"] < 1e-4 and errors["gradients"] < 0.02
 
@@ -77,3 +84,49 @@ def test_two_steps_of_muon_by_hand(second):
     expected = unit(1, -length, 0) - length * nesterov
     torch.testing.assert_close(weight.detach().flatten(), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(first.detach(), start - 0.2)
+
+
+def test_the_recipe_is_recorded_and_replayed(monkeypatch):
+    settings = TRAIN | {"arch": "PlainCNN", "batch_size": 8, "stem": "standard", "head": "quarters"}
+    train_final.train(**settings, backend="plain", save="plain")
+    pretend_cuda(monkeypatch)
+    train_final.train(**settings, save="replayed")
+    assert Graph.replays == 3 and utils.read_json(Path("plain/config.json"))["orthogonal"]
+    torch.testing.assert_close(weights("replayed"), weights("plain"), atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("channels", "kept"), [(1, 4), (3, 12), (6, 16)])
+def test_whitened_patches_are_uncorrelated_and_come_in_both_signs(channels, kept):
+    torch.manual_seed(0)
+    x = 5 * torch.randn(200, channels, 9, 9).cumsum(1).cumsum(2).cumsum(3)
+    whiten = pooled.Whiten(channels, False)
+    whiten.fit(x)
+    plus, minus = whiten(x)[:, :, ::2, ::2].transpose(0, 1).flatten(1).chunk(2)
+    torch.testing.assert_close(plus.cov(), torch.eye(kept), atol=0.01, rtol=0)
+    torch.testing.assert_close(minus, -plus)
+
+
+def test_a_standard_stem_ignores_brightness_and_nearly_contrast():
+    whiten, x = pooled.Whiten(3, True), 10 * torch.randn(2, 3, 6, 6)
+    torch.testing.assert_close(whiten(3 * x + 7), whiten(x), atol=0.03, rtol=0)
+    assert not whiten(torch.ones(1, 3, 6, 6)).any()
+
+
+def test_quarters_are_adaptive_pooling():
+    for sides in itertools.product(range(1, 8), repeat=2):
+        x = torch.randn(2, 3, *sides)
+        torch.testing.assert_close(pooled._quarters(x), nn.AdaptiveAvgPool2d(2)(x))
+
+
+def test_a_stem_stays_as_it_was_fitted_and_views_need_a_safe_mirroring():
+    settings = TRAIN | {"arch": "PlainCNN", "stem": "white", "views": True}
+    two = train_final.train(**settings, save="two")
+    one = train_final.train(**settings | {"epochs": 2}, no_flip=True, save="one")
+    assert two["madds"] == 2 * one["madds"]
+    train_final.train(**TRAIN | {"max_images": 30}, weights="two", save="tuned")
+    filters = [weights(name)["layers.0.conv.weight"] for name in ("one", "two", "tuned")]
+    assert filters[0].equal(filters[1]) and filters[0].equal(filters[2])
+    assert filters[0][:12].equal(-filters[0][12:])
+    net, x = checkpoints.load("two").net, torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(net(x)[0], net(x.flip(3))[0])
+    assert "has --stem white" in refusal(train_final.main, "--weights", "two", "--stem", "plain")

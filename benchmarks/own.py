@@ -1,0 +1,121 @@
+"""The tables of docs/quality.md: `--preset own` against plain_cnn.py. Run nothing else meanwhile.
+
+    python benchmarks/own.py eurosat.npz omniglot.npz            accuracy in equal time
+    python benchmarks/own.py eurosat.npz --front                 and at equal MACs
+
+Every command has a process of its own, and is timed whole. Finished ones are kept in --save.
+"""
+
+import argparse
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+import model
+import plain_cnn
+
+
+def timed(folder, script, *arguments):
+    """Its seconds, its peak GB and its output."""
+    record = Path(f"{folder}.json")
+    if not record.exists():
+        record.parent.mkdir(parents=True, exist_ok=True)
+        start, command = time.time(), [sys.executable, ROOT / script, *map(str, arguments)]
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(output)
+        figures = {"seconds": time.time() - start, "GB": usage.ru_maxrss / 1e6, "output": output}
+        record.write_text(json.dumps(figures))
+    return json.loads(record.read_text())
+
+
+def ours(folder, script, *arguments):
+    figures = timed(folder, script, *arguments, "--save", folder)
+    return figures | json.loads((folder / "result.json").read_text())
+
+
+def trained(folder, arch, data, seeds):
+    flags = "train_final.py", "--arch", arch, "--dataset", data, "--seed"
+    return [ours(folder / f"seed{seed}", *flags, seed) for seed in seeds]
+
+
+def plain(folder, data, search, width, seconds, seeds):
+    """Its training alone gets the seconds of our whole command. It mirrors where we do."""
+    mirrors = json.loads((search / "config.json").read_text())["splits"]["spec"]["mirrors"]
+    flags = ["benchmarks/plain_cnn.py", data, "--width", width, *["--flip"] * bool(mirrors)]
+
+    def run(name, epochs, seed):
+        output = timed(folder / name, *flags, "--epochs", epochs, "--seeds", seed)["output"]
+        return json.loads(output) | {"epochs": epochs}
+
+    runs = [run("pace", 2, 0)]
+    for seed in seeds:  # each at the pace of the one before
+        epochs = math.ceil(seconds * runs[-1]["epochs"] / runs[-1]["seconds"])
+        runs.append(run(f"seed{seed}", epochs, seed))
+    return runs[1:]
+
+
+def mean(runs, name):
+    return np.mean([run[name] for run in runs])
+
+
+def entry(runs):
+    spread = f" ± {np.std([run['top1'] for run in runs], ddof=1):.1f}" if len(runs) > 1 else ""
+    return f"{mean(runs, 'top1'):.1f}{spread} | {mean(runs, 'seconds'):.0f} s"
+
+
+def in_equal_time(folder, data, seeds):
+    own, search = ("train_search.py", "--preset", "own", "--dataset", data), folder / "search"
+    found = ours(search, *own)
+    runs = unsearched = trained(folder / "winner", search, data, seeds)
+    if "replaces" in found["verdict"]:
+        ours(folder / "first", *own, "--finalists", 1, "--finalist_steps", 1)
+        unsearched = trained(folder / "default", folder / "first", data, seeds)
+    theirs = plain(folder / "plain", data, search, 16, mean(runs, "seconds"), seeds)
+    cost = f"{found['seconds']:.0f} s, {found['GB']:.1f} GB"
+    default = "the same" if unsearched is runs else entry(unsearched).partition(" |")[0]
+    lead = mean(runs, "top1") - mean(theirs, "top1")
+    print(f"| {data.stem} | {cost} | {entry(runs)} | {default} | {entry(theirs)} | {lead:+.1f} |")
+
+
+def at_equal_macs(folder, data, seeds):
+    """The front's largest, middle and smallest, beside the narrowest CNN with as many MACs."""
+    flags, search = ["--preset", "own", "--objectives", "accuracy", "madds"], folder / "front"
+    found = ours(search, "train_search.py", *flags, "--dataset", data)
+    front, shape = found["front"], plain_cnn.images(np.load(data)["x_train"][:1]).shape[1:]
+    span = f"{front[-1]['madds'] / 1e6:.2f} to {front[0]['madds'] / 1e6:.1f} M MACs"
+    print(f"{data.stem}: {len(front)} networks of {span} in {found['seconds']:.0f} s")
+    for n in sorted({0, len(front) // 2, len(front) - 1}):
+        runs = trained(folder / f"member{n + 1}", f"{search}:{n + 1}", data, seeds)
+        for width in range(1, 200):
+            madds = model.count_madds(plain_cnn.network(shape[0], width, 2), shape)
+            if madds >= front[n]["madds"]:
+                break
+        theirs = plain(folder / f"plain{n + 1}", data, search, width, mean(runs, "seconds"), seeds)
+        sizes = f"{front[n]['madds'] / 1e6:.2f}", f"{madds / 1e6:.2f}"
+        print(
+            f"| {data.stem} {n + 1} | {sizes[0]} | {entry(runs)} | {sizes[1]} | {entry(theirs)} |"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="+", type=Path)
+    parser.add_argument("--front", action="store_true")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--save", type=Path, default=Path("runs/own"))
+    args = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    for path in args.data:
+        (at_equal_macs if args.front else in_equal_time)(args.save / path.stem, path, args.seeds)
