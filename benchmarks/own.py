@@ -17,11 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import model
 import plain_cnn
+
+ROOT = Path(__file__).resolve().parents[1]
 
 
 def timed(folder, script, *arguments):
@@ -103,10 +104,9 @@ def at_equal_macs(folder, data, seeds):
             if madds >= front[n]["madds"]:
                 break
         theirs = plain(folder / f"plain{n + 1}", data, search, width, mean(runs, "seconds"), seeds)
-        sizes = f"{front[n]['madds'] / 1e6:.2f}", f"{madds / 1e6:.2f}"
-        print(
-            f"| {data.stem} {n + 1} | {sizes[0]} | {entry(runs)} | {sizes[1]} | {entry(theirs)} |"
-        )
+        sides = (front[n]["madds"], runs), (madds, theirs)
+        cells = " | ".join(f"{macs / 1e6:.2f} | {entry(one)}" for macs, one in sides)
+        print(f"| {data.stem} {n + 1} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def with_preset(given: Settings) -> Settings:
 
 def _of_whole_networks(given: Settings) -> Settings:
     found: Settings = {"space": "nb201", "algo": "surrogate", "fitness": "training"}
-    found["finalists"] = 32 if len(words(given.get("objectives") or [])) > 1 else 12
+    found["finalists"] = 24 if len(words(given.get("objectives") or [])) > 1 else 10
     if given.get("minutes"):  # which then ends the search
         found["finalists"] = 2000
     # The surrogate does best when it hears of each score at once, but each core wants a network.

@@ -135,10 +135,10 @@ class NetworkSearch(ExtendedSearch):
         return max(self.trained, key=lambda member: member["fitness"])
 
     def _duel_trainings(self) -> int:
-        """None unless the default is behind by more than the validation images' standard error."""
-        top1 = self.default["fitness"]
-        behind = self._best()["fitness"] - top1 > verdicts.error(top1, len(self.trials.val))
-        return 2 * len(_DUEL_SEEDS) * _DUEL_LENGTH if behind else 0
+        """What a duel with the default costs. There is none if they are tied."""
+        best, default = self._best()["fitness"], self.default["fitness"]
+        tied = verdicts.are_tied(best, default, len(self.trials.val))
+        return 0 if tied else 2 * len(_DUEL_SEEDS) * _DUEL_LENGTH
 
     def _is_over(self) -> bool:
         has_time = self._has_time_for(self.flags.pop_size + self._duel_trainings())
