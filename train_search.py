@@ -31,7 +31,6 @@ from runtime.spaces import SPACES
 from runtime.training import Learner, Work, backend_for, cosine
 from utils import Progress, UserError, say
 
-_PRESETS = ("paper", "authors", "fast", "own", "demo")
 _CALIBRATION_IMAGES = 64
 
 
@@ -168,7 +167,7 @@ class SearchFlags(RunFlags):
 
     algo: str = flag("evnas", f"{', '.join(evolution.ALGORITHMS)}, regularized or surrogate")
     space: str = flag("darts", "the search space", choices=tuple(SPACES))
-    preset: str = flag("paper", "a set of defaults", choices=_PRESETS)
+    preset: str = flag("paper", "the defaults", choices=("paper", "authors", "fast", "own", "demo"))
     fitness: Any = flag("supernet", "supernet, proxy, training or a column of --table")
     objectives: Any = flag(
         "accuracy", f"any of {', '.join(OBJECTIVES)}; accuracy stands for the fitness", many=True

@@ -173,6 +173,7 @@ def draw_front(
         axes.set(xlabel=label, ylabel="fitness")
         if "training" in front[0]:
             axes.set(ylabel="validation top-1 (%)", xscale="log" if name in _MEASURES else "linear")
+            axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")  # without TeX's powers
         axes.margins(0.1)
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     _save(figure, path)

@@ -5,7 +5,7 @@ DIGESTS = {
     "train_search.Supernet.loss": "8cc9bed83d25",
     "train_final.Trainer.loss": "c2435cbebbd4",
     "train_final.Trainer.cross_entropy": "57978b45d5f5",
-    "networks.muon.turn": "1a3cf171fdf7",
+    "networks.muon.turn": "6b665c81f068",
     "model_search.calibrate": "bbdadd31aabf",
     "operations.Chain": "cd2c70eb316d",
     "operations.ReLUConvBN": "56be99e023cd",

@@ -4,6 +4,8 @@ It shares no code with the product's networks but has their state dict keys, so 
 as an oracle too. Like the authors' programs it needs even map sizes.
 """
 
+import itertools
+
 import torch
 from torch import nn
 
@@ -203,3 +205,27 @@ class Network201(nn.Module):
         for cell in self.cells:
             x = cell(x, weights)
         return self.classifier(self.lastact(x).mean((2, 3)))
+
+
+class Own(nn.Module):
+    """The default network of --preset own, for colour images."""
+
+    def __init__(self, c, num_classes):
+        super().__init__()
+        self.whiten = nn.Conv2d(3, 24, 2, bias=False).requires_grad_(False)
+        widths = [24, 2 * c, 4 * c, 8 * c]
+        self.steps = nn.ModuleList(
+            nn.Sequential(nn.ReLU(), conv(a, b, 3), nn.MaxPool2d(2), nn.BatchNorm2d(b))
+            for a, b in itertools.pairwise(widths)
+        )
+        self.cells = nn.ModuleList(dense(width, width, 3, 1, True) for width in widths[1:])
+        self.classifier = nn.Linear(5 * widths[-1], num_classes)
+
+    def forward(self, images):
+        x = self.whiten(nn.functional.pad(images, (0, 1, 0, 1), "replicate"))
+        for step, cell in zip(self.steps, self.cells, strict=True):
+            x = step(x)
+            x = x + cell(x)
+        x = x.relu()
+        quarters = nn.functional.avg_pool2d(x, 2).flatten(1)
+        return self.classifier(torch.cat([x.mean((2, 3)), quarters / 2], 1))

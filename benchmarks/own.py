@@ -3,10 +3,11 @@
     python benchmarks/own.py eurosat.npz omniglot.npz            accuracy in equal time
     python benchmarks/own.py eurosat.npz --front                 and at equal MACs
 
-Every command has a process of its own, and is timed whole. Finished ones are kept in --save.
+Every command has a process of its own. Finished ones are kept in --save.
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -21,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import model
 import plain_cnn
+from runtime.resuming import read_history
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -48,11 +50,15 @@ def ours(folder, script, *arguments):
 
 def trained(folder, arch, data, seeds):
     flags = "train_final.py", "--arch", arch, "--dataset", data, "--seed"
-    return [ours(folder / f"seed{seed}", *flags, seed) for seed in seeds]
+    runs = [ours(folder / f"seed{seed}", *flags, seed) for seed in seeds]
+    for seed, run in zip(seeds, runs, strict=True):
+        epochs = read_history(folder / f"seed{seed}")
+        run |= {"command": run["seconds"], "seconds": sum(line["seconds"] for line in epochs)}
+    return runs
 
 
-def plain(folder, data, search, width, seconds, seeds):
-    """Its training alone gets the seconds of our whole command. It mirrors where we do."""
+def plain(folder, data, search, width, rivals, seeds):
+    """It aims at the seconds of our whole command, and gets at least those of our epochs."""
     mirrors = json.loads((search / "config.json").read_text())["splits"]["spec"]["mirrors"]
     flags = ["benchmarks/plain_cnn.py", data, "--width", width, *["--flip"] * bool(mirrors)]
 
@@ -61,10 +67,12 @@ def plain(folder, data, search, width, seconds, seeds):
         return json.loads(output) | {"epochs": epochs}
 
     runs = [run("pace", 2, 0)]
-    for seed in seeds:  # each at the pace of the one before
-        epochs = math.ceil(seconds * runs[-1]["epochs"] / runs[-1]["seconds"])
-        runs.append(run(f"seed{seed}", epochs, seed))
-    return runs[1:]
+    for attempt in itertools.count():
+        for seed in seeds:  # each at the pace of the one before
+            epochs = math.ceil(mean(rivals, "command") * runs[-1]["epochs"] / runs[-1]["seconds"])
+            runs.append(run(f"seed{seed}{'+' * attempt}", epochs, seed))
+        if mean(runs[-len(seeds) :], "seconds") >= mean(rivals, "seconds"):
+            return runs[-len(seeds) :]
 
 
 def mean(runs, name):
@@ -83,7 +91,7 @@ def in_equal_time(folder, data, seeds):
     if "replaces" in found["verdict"]:
         ours(folder / "first", *own, "--finalists", 1, "--finalist_steps", 1)
         unsearched = trained(folder / "default", folder / "first", data, seeds)
-    theirs = plain(folder / "plain", data, search, 16, mean(runs, "seconds"), seeds)
+    theirs = plain(folder / "plain", data, search, 16, runs, seeds)
     cost = f"{found['seconds']:.0f} s, {found['GB']:.1f} GB"
     default = "the same" if unsearched is runs else entry(unsearched).partition(" |")[0]
     lead = mean(runs, "top1") - mean(theirs, "top1")
@@ -97,13 +105,12 @@ def at_equal_macs(folder, data, seeds):
     front, shape = found["front"], plain_cnn.images(np.load(data)["x_train"][:1]).shape[1:]
     span = f"{front[-1]['madds'] / 1e6:.2f} to {front[0]['madds'] / 1e6:.1f} M MACs"
     print(f"{data.stem}: {len(front)} networks of {span} in {found['seconds']:.0f} s")
+    widths = {model.count_madds(plain_cnn.network(shape[0], C, 2), shape): C for C in range(1, 65)}
+    rivals = [min(x for x in widths if x >= member["madds"]) for member in front]
     for n in sorted({0, len(front) // 2, len(front) - 1}):
         runs = trained(folder / f"member{n + 1}", f"{search}:{n + 1}", data, seeds)
-        for width in range(1, 200):
-            madds = model.count_madds(plain_cnn.network(shape[0], width, 2), shape)
-            if madds >= front[n]["madds"]:
-                break
-        theirs = plain(folder / f"plain{n + 1}", data, search, width, mean(runs, "seconds"), seeds)
+        madds, width = rivals[n], widths[rivals[n]]
+        theirs = plain(folder / f"plain{n + 1}", data, search, width, runs, seeds)
         sides = (front[n]["madds"], runs), (madds, theirs)
         cells = " | ".join(f"{macs / 1e6:.2f} | {entry(one)}" for macs, one in sides)
         print(f"| {data.stem} {n + 1} | {cells} |")

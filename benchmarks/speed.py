@@ -33,6 +33,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import baseline
 import genotypes
 import model
+import networks
 import novelty
 import train_final
 import train_search
@@ -45,9 +46,12 @@ from search_extras import fitnesses
 from train_imagenet import ImageNetFlags
 from train_search import SearchFlags
 
-SECTIONS = ["darts", "nb201", "final", "small", "generation", "loader", "scaling"]
+SECTIONS = ["darts", "nb201", "final", "small", "own", "generation", "loader", "scaling"]
 # The cell that --preset fast finds.
 SMALL = genotypes.Genotype201(("nor_conv_3x3",) * 3 + ("skip_connect",) + ("nor_conv_3x3",) * 2)
+_OWN = {"arch": str(networks.RESIDUAL), "skeleton": "pool3", "stem": "white", "head": "quarters"}
+_OWN |= networks.RECIPE | {"init_channels": 16, "num_cells": 1}
+_QUICK = ("small", "own")
 
 
 @dataclass
@@ -65,7 +69,7 @@ class Setup:
 
     def steps_for(self, kind):
         """Training steps to a timing."""
-        return 1 if self.toy else 40 if kind == "small" else 3 if self.device.type == "cpu" else 10
+        return 1 if self.toy else 40 if kind in _QUICK else 3 if self.device.type == "cpu" else 10
 
     def seconds(self, work, repeats=None):
         times = []
@@ -90,6 +94,8 @@ class Setup:
         return train_search.Supernet(flags, self.data(train, val), self.device)
 
     def final_flags(self, kind="final"):
+        if kind == "own":  # with Muon, which the baseline is spared
+            return train_final.TrainFlags.resolve(_OWN, space="nb201")
         if kind == "small":
             size = {"arch": str(SMALL), "init_channels": 8, "num_cells": 1}
             return train_final.TrainFlags.resolve(size, space="nb201")
@@ -97,6 +103,8 @@ class Setup:
 
     def plain(self, kind):
         """The baseline's network, and what it takes after the images."""
+        if kind == "own":
+            return baseline.Own(16, 10).to(self.device), []
         if kind == "small":
             return baseline.Network201(8, 10, 1, SMALL.ops).to(self.device), []
         if kind == "final":
@@ -334,6 +342,7 @@ def scoring(setup, space):
     ours = alone(our_scoring, setup, space)
     rates = compare(f"{space} scoring (baseline batch {best})", plain, ours)
     compare_compiled(ours, plain_scoring, setup, space, best, setup.images)
+    share_of_the_machine(setup, space, rates[1], passes=1)
     other = "bfloat16" if setup.device.type == "cpu" else "float32"
     # A processor that only emulates bfloat16 would take hours over it.
     usable = setup.device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -352,6 +361,7 @@ def training(setup, kind, batch_size):
     name = f"{kind} training (batch {batch_size}, baseline {best})"
     rates = compare(name, plain, ours := alone(our_training, setup, kind, batch_size))
     compare_compiled(ours, plain_training, setup, kind, best)
+    share_of_the_machine(setup, kind, rates[1], passes=3)
     if setup.device.type == "cuda" and not setup.quick:
         compare("  with --no_amp", plain, alone(our_training, setup, kind, batch_size, "float32"))
     return rates
@@ -410,16 +420,15 @@ def loader(setup):
             both("{}x{}".format(*size), folder)
 
 
-def share_of_the_machine(setup, rates):
-    flags = SearchFlags.resolve(setup.supernet)
-    net = SPACES["darts"].supernet(flags.init_channels, 10, flags.depth, 3)
-    net.forward = lambda x: type(net).forward(net, x, torch.zeros(2, 14, 8))
+def share_of_the_machine(setup, kind, rates, passes):
+    """The definition's convolutions a second, against a large matrix product's arithmetic."""
+    if setup.quick or setup.toy:
+        return
+    net, alpha = setup.plain(kind)
+    net.forward = lambda x: type(net).forward(net, x, *alpha)
     madds, peak = model.count_madds(net, (3, 32, 32)), alone(madds_a_second, setup)[0]
-    shares = [f"{100 * madds * np.median(side) / np.median(peak):.1f} %" for side in rates]
-    print(
-        f"matrix products: {spread(peak / 1e9)} G multiply-adds/s; at {madds / 1e6:.0f} M an "
-        f"image, the baseline scores at {shares[0]} of that and evnas at {shares[1]}"
-    )
+    share = 100 * passes * madds * np.median(rates) / np.median(peak)
+    print(f"  {madds / 1e6:.0f} M MACs: {share:.0f} % of {spread(peak / 1e9)} G a second")
 
 
 def scaling(setup):
@@ -443,15 +452,13 @@ def report(setup, sections=SECTIONS):
     print(f"torch {torch.__version__}, {setup.device}, {torch.get_num_threads()} threads")
     if "darts" in sections or "generation" in sections:
         score, train = scoring(setup, "darts"), training(setup, "darts", 64)
-        if not setup.quick:
-            share_of_the_machine(setup, score)
     if "nb201" in sections:
         scoring(setup, "nb201")
         training(setup, "nb201", 64)
     if "final" in sections:
         training(setup, "final", 96)
-    if "small" in sections:
-        training(setup, "small", 64)
+    for kind in filter(sections.__contains__, _QUICK):
+        training(setup, kind, 64)
     if "generation" in sections:
         generation(setup, score, train)
     if "loader" in sections:

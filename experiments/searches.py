@@ -82,6 +82,8 @@ class Searches(series.Experiment):
                 self.table.check(flags.space, self._column(label))
         elif args.name == "ranking":
             raise UserError("ranking needs the cells' trained accuracies: add --table")
+        if args.name == "ranking" and any(x.chooses_network for x in self.flags.values()):
+            raise UserError("ranking needs a fitness of cells: use --preset fast, and not own")
 
     def _column(self, label: str) -> str:
         return self.args.column or _COLUMNS.get(self.flags[label].dataset, "cifar10_test")

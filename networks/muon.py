@@ -39,10 +39,16 @@ def _orthogonal(x: Tensor) -> Tensor:
     They are multiplied up on the small side of x, which then takes them all at once.
     """
     x = x / (x.norm() + 1e-12)
-    gram, factor = x @ x.T, torch.empty(0)
-    for steps_left in 2, 1, 0:
-        p = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        p.diagonal().add_(3.4445)
-        factor = p if steps_left == 2 else p @ factor
-        gram = p @ gram @ p if steps_left else gram
+    gram = x @ x.T
+    factor = p = _polynomial(gram)
+    for _ in range(2):
+        gram = p @ gram @ p
+        p = _polynomial(gram)
+        factor = p @ factor
     return factor @ x
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    p = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    p.diagonal().add_(3.4445)
+    return p

@@ -242,7 +242,7 @@ class ExtendedSearch(Search):
 
     def describe(self, result: dict[str, Any]) -> None:
         if "training" in result:
-            self.describe_finalists(result)
+            self._describe_finalists(result)
         else:
             super().describe(result)
             if "finalists" in result:
@@ -250,7 +250,7 @@ class ExtendedSearch(Search):
         if self.table:
             say(self.table.report(Member.read(result).cell))
 
-    def describe_finalists(self, result: dict[str, Any]) -> None:
+    def _describe_finalists(self, result: dict[str, Any]) -> None:
         winner, *others = map(Member.read, result["finalists"])
         say(f"\nValidation accuracy after a short training:\n  the winner: {_summary(winner)}")
         for member in [x for x in others if x["seeds"] == winner["seeds"]][:2]:

@@ -212,14 +212,16 @@ class NetworkSearch(ExtendedSearch):
 
         result = stored(winner)
         if len(self.objectives) > 1:
-            front = self.unbeaten([member for member in ranked if not member.ruled_out])
-            result["front"] = list(map(stored, front))
+            best, *others = self.unbeaten([member for member in ranked if not member.ruled_out])
+            labels = self.trials.val.labels  # a network that only guesses is no bargain
+            others = [x for x in others if not verdicts.nothing_learned(x["fitness"], labels)]
+            result["front"] = list(map(stored, [best, *others]))
         finalists = [winner, *(member for member in ranked if member is not winner)]
         return result | {"finalists": list(map(stored, finalists)), "verdict": verdict}
 
     def describe(self, result: dict[str, Any]) -> None:
         front = list(map(Member.read, result.get("front", [])))
-        self.describe_finalists(result)
+        super().describe(result)
         if front and front[0].training:
             names = dict.fromkeys(["val_top1", "params", "madds", *self.objectives])
             say(f"\nThe front:\n{table(front, [name for name in names if name != 'fitness'])}")

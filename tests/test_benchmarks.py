@@ -9,10 +9,12 @@ import torch
 import approximations
 import check_device
 import memory
+import model
 import speed
+from search_extras.designs import Designs
 from stand_ins import pretend_cuda
-from support import ROOT, SEARCH
-from train_search import search
+from support import CPU, ROOT, SEARCH
+from train_search import SearchFlags, search
 
 
 @pytest.mark.usefixtures("_an_old_gpu")
@@ -72,12 +74,21 @@ def test_the_timings_do_the_work_and_report_their_clock(monkeypatch, capsys):
     monkeypatch.setattr("backends.check.fault", lambda *_: None)
     monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: len(passes)))
     with torch.nn.modules.module.register_module_forward_hook(count):
-        speed.report(setup, ["nb201", "final", "small"])
+        speed.report(setup, ["nb201", "final", "small", "own"])
     output = capsys.readouterr().out
-    for name in "nb201", "final", "small":
+    for name in "nb201", "final", "small", "own":
         assert re.search(rf"{name} training .*: 1.0x .* baseline 4 .* evnas 4 ", output)
     # 32 images in batches of 16; and ours has four more passes, to calibrate.
     assert re.search(r"nb201 scoring .* baseline 16 .* evnas 5.333 ", output)
+
+
+def test_the_baselines_own_network_is_the_presets_default():
+    flags = SearchFlags.resolve({"preset": "own", "dataset": "shapes", "image_size": 32})
+    designs, setup = Designs(flags, flags.load_data(CPU)), speed.Setup(CPU)
+    ours, _ = designs.network(designs.member(designs.default._replace(views=False)))
+    timed, theirs = setup.final_flags("own").blueprint().build(10, 3), setup.plain("own")[0]
+    assert str(timed) == str(ours)
+    assert model.sizes(theirs, (3, 32, 32)) == model.sizes(ours, (3, 32, 32))
 
 
 def test_the_loaders_timing_runs(capsys):

@@ -178,6 +178,13 @@ def test_a_front_of_trained_networks(monkeypatch, capsys):
         assert config(trained["folder"])["learning_rate"] == front[n].training["learning_rate"]
 
 
+def test_no_network_is_on_the_front_for_guessing_cheaply(monkeypatch):
+    settings = {"objectives": "accuracy params", "max_params": 0.1}
+    found, _ = scripted(monkeypatch, lambda m, _: 10 + m["params"] / 1000, **settings)
+    assert min(member["val_top1"] for member in found["finalists"]) < 19
+    assert min(member["val_top1"] for member in found["front"]) >= 19 and len(found["front"]) > 1
+
+
 def test_known_cells_functions_and_other_operations(monkeypatch):
     def no_skip(cell):
         return -math.inf if "skip_connect" in cell.ops else 0
