@@ -21,6 +21,7 @@
 #define TILE (LANES == 16 ? 8 : 6) /* likewise at two sums a pixel: AVX has only 16 registers */
 #define EACH(i, count) for (i64 i = 0; i < (count); i++)
 #define INLINE static inline __attribute__((always_inline))
+#define FETCH __builtin_prefetch /* which is harmless beyond the end of a map */
 
 typedef int64_t i64; /* a long has 32 bits on Windows */
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -264,6 +265,7 @@ static void sums(Shape s, const float *a, const float *a0, const float *b, const
         for (i64 p = 0; p < pixels; p += 4)
 #pragma GCC unroll 4
             EACH(q, 4) if (p + q < pixels) {
+                FETCH(a + start + (p + q + 32) * s.c), FETCH(b + start + (p + q + 32) * s.c);
                 vec v = load(a + start + (p + q) * s.c) - from_a;
                 one[q] += v, two[q] += v * (load(b + start + (p + q) * s.c) - from_b);
             }
@@ -277,6 +279,8 @@ static void sums(Shape s, const float *a, const float *a0, const float *b, const
 
 INLINE vec terms(const float *k, i64 c, const float *x, const float *other, i64 at) {
     vec sum = load(k) + load(k + c) * load(x + at);
+    FETCH(x + at + 512);
+    if (other) FETCH(other + at + 512);
     if (other) sum += load(k + 2 * c) * load(other + at);
     return sum;
 }
@@ -286,6 +290,7 @@ static void combine(Shape s, const float *k, const float *x, const float *other,
     i64 c = s.c, size = s.h * s.w * c, end = c - LANES;
 #pragma omp parallel for num_threads(s.threads)
     EACH(n, s.n) for (i64 p = n * size; p < (n + 1) * size; p += c) {
+        for (i64 i = 0; i < c; i += LANES) FETCH(out + p + i + 512);
         vec last = terms(k + end, c, x, other, p + end); /* before its overlap is written */
         for (i64 i = 0; i < end; i += LANES)
             *(vec *)(out + p + i) = terms(k + i, c, x, other, p + i);
@@ -339,6 +344,7 @@ void normalise_backward(const Shape *shape, const float *x, const float *scale,
 INLINE void rectify_all(Shape s, const float *x, i64 count, i64 pitch, float *out) {
     EACH(p, count) EACH(g, groups(s)) {
         i64 first = group_start(s, g);
+        FETCH(x + (p + CHUNK) * s.c + first);
         *(vec *)(out + p * pitch + first) = rectify(load(x + p * s.c + first));
     }
 }
@@ -353,6 +359,7 @@ void pointwise(const Shape *shape, const float *x, i64 c, const float *matrix, c
         float run[TILE * s.c];
         memset(run + count * s.c, 0, (TILE - count) * s.c * sizeof(float));
         rectify_all(s, x + p * s.c, count, s.c, run);
+        for (i64 i = 0; i < TILE * c; i += LANES) FETCH(out + (p + CHUNK) * c + i);
         multiply(s.c, c, count, run, matrix, bias, out + p * c);
     }
 }
@@ -377,6 +384,7 @@ void pointwise_backward(const Shape *shape, const float *x, i64 c, i64 parts, co
             multiply(c, s.c, count, after, weight, zero, grad_x + p * s.c);
             EACH(q, count) EACH(g, groups(s)) {
                 vec *v = (vec *)(grad_x + (p + q) * s.c + group_start(s, g));
+                FETCH((float *)v + CHUNK * s.c), FETCH(grad + (p + q + CHUNK) * c + g * LANES);
                 *v = (vec)((mask)*v & (load(input + q * wide + group_start(s, g)) > 0));
             }
         }
@@ -411,6 +419,7 @@ void pools(const Shape *shape, const float *x, i64 nodes, i64 reverse, const flo
             EACH(a, 3) tall[a] = share(row, a - 1, s.h, reverse);
             EACH(p, line) {
                 vec up = centre[p - above * line], down = centre[p + below * line];
+                FETCH(centre + p + 2 * line);
                 most[p] = larger(centre[p], larger(up, down));
                 sum[p] = up * tall[0] + centre[p] * tall[1] + down * tall[2];
             }
@@ -423,6 +432,7 @@ void pools(const Shape *shape, const float *x, i64 nodes, i64 reverse, const flo
                     vec mean = sum[p - c] * wide[0] + sum[p] * wide[1] + sum[p + c] * wide[2];
                     EACH(t, nodes) {
                         const vec *k = (const vec *)scales + 3 * t * c + g;
+                        FETCH((vec *)outs[t] + at + g + line);
                         ((vec *)outs[t])[at + g] += k[0] * top + k[c] * mean + k[2 * c] * own;
                     }
                 }

@@ -3,9 +3,10 @@
  * A tile of 4x4 outputs is AT [(G w G') * (BT x BT')] AT', where x is the 6x6 inputs around it. The
  * 36 products replace 144, and over the channels each of them is a matrix product. The gradients
  * take the same steps backwards, with the transposed matrices. LANES must divide both widths.
+ * The processor does not foresee the jumps between a tile's rows, so each fetches the tile below.
  */
 #define UNROLLED(i, count) _Pragma("GCC unroll 6") EACH(i, count)
-#define BLOCK 24 /* tiles that are transformed together, and stay in the cache */
+#define BLOCK (2 * TILE) /* tiles that are transformed together, and stay in the cache */
 
 static const float BT[6][6] = {{4, 0, -5, 0, 1, 0},  {0, -4, -4, 1, 1, 0}, {0, 4, -4, -1, 1, 0},
                                {0, -2, -1, 2, 1, 0}, {0, 2, -1, -2, 1, 0}, {0, 4, 0, -5, 0, 1}};
@@ -35,8 +36,9 @@ INLINE void apply(const float m[][6], int transposed, i64 from, i64 to, const ve
 INLINE void transform(const float m[][6], int transposed, i64 from, i64 to, const vec *in,
                       i64 in_step, vec *out, i64 out_step) {
     vec half[6][6];
-    EACH(j, from) apply(m, transposed, from, to, in + j * in_step, from * in_step, half[0] + j, 6);
-    EACH(i, to) apply(m, transposed, from, to, half[i], 1, out + i * to * out_step, out_step);
+    UNROLLED(j, from)
+        apply(m, transposed, from, to, in + j * in_step, from * in_step, half[0] + j, 6);
+    UNROLLED(i, to) apply(m, transposed, from, to, half[i], 1, out + i * to * out_step, out_step);
 }
 
 /* ReLU, the convolution to k channels, and a 2x2 max pooling if the stride is 2. */
@@ -50,7 +52,7 @@ INLINE Tile tile_at(Shape s, i64 t) {
 }
 /* Of the pixel (i, j) of a tile: whether it is in the map, and its first vector in x and in out. */
 INLINE int inside(Layer l, Tile at, i64 i, i64 j) {
-    return at.top + i >= 0 && at.top + i < l.s.h && at.left + j >= 0 && at.left + j < l.s.w;
+    return (uint64_t)(at.top + i) < (uint64_t)l.s.h && (uint64_t)(at.left + j) < (uint64_t)l.s.w;
 }
 INLINE i64 input_at(Layer l, Tile at, i64 i, i64 j) {
     return ((at.image * l.s.h + at.top + i) * l.s.w + at.left + j) * (l.s.c / LANES);
@@ -79,6 +81,7 @@ static void read_inputs(Layer l, Tile at, const vec *x, vec *v) {
         EACH(i, 6) UNROLLED(j, 6) {
             vec value = {0};
             if (inside(l, at, i - 1, j - 1)) value = x[input_at(l, at, i - 1, j - 1) + g];
+            if (i > 1 && j > 1) FETCH(x + input_at(l, at, i + 3, j - 2) + g);
             patch[6 * i + j] = rectify(value);
         }
         transform(BT, 0, 6, 6, patch, 1, v + g, plane(BLOCK, l.s.c));
@@ -92,6 +95,7 @@ static void write_outputs(Layer l, Tile at, const vec *m, i64 add, vec *out, vec
         transform(AT, 0, 6, 4, m + g, plane(BLOCK, l.k), y, 1);
         if (!which) EACH(i, 4) UNROLLED(j, 4) if (inside(l, at, i, j)) {
             vec *to = out + output_at(l, at, 0, i, j) + g;
+            FETCH(out + output_at(l, at, 0, i + 4, j) + g);
             if (add) y[4 * i + j] += *to;
             *to = y[4 * i + j];
         }
@@ -102,7 +106,8 @@ static void write_outputs(Layer l, Tile at, const vec *m, i64 add, vec *out, vec
                 place = choose(other > best, (vec){0} + (float)p, place);
                 best = larger(other, best);
             }
-            i64 to = output_at(l, at, 1, 2 * i, 2 * j) + g;
+            i64 to = output_at(l, at, 1, 2 * i, 2 * j) + g, below = 2 * l.s.out_w * (l.k / LANES);
+            FETCH(out + to + below), FETCH(which + to + below);
             out[to] = best, which[to] = place;
         }
     }
@@ -113,6 +118,9 @@ static void read_gradients(Layer l, Tile at, const vec *grad, const vec *which, 
         vec y[16], zero = {0};
         EACH(i, 4) UNROLLED(j, 4) {
             i64 from = output_at(l, at, which != 0, i, j) + g;
+            i64 below = output_at(l, at, which != 0, i + 4, j) + g;
+            FETCH(grad + below);
+            if (which) FETCH(which + below);
             float place = i % 2 * 2 + j % 2;
             if (!inside(l, at, i, j)) y[4 * i + j] = zero;
             else if (which) y[4 * i + j] = choose(which[from] == place, grad[from], zero);
@@ -122,15 +130,17 @@ static void read_gradients(Layer l, Tile at, const vec *grad, const vec *which, 
     }
 }
 
-/* Neighbouring tiles share inputs, so each adds to grad_x, which an image's first tile clears. */
+/* Neighbouring tiles share inputs, so each adds to grad_x. A row's first tile clears ahead. */
 static void add_gradients(Layer l, Tile at, const vec *v, const vec *x, vec *grad_x) {
-    if (!at.top && !at.left)
-        memset(grad_x + input_at(l, at, 0, 0), 0, l.s.h * l.s.w * l.s.c * sizeof(float));
+    i64 first = at.top > 0, rows = least(5, l.s.h - at.top) - first;
+    if (!at.left)
+        memset(grad_x + input_at(l, at, first, 0), 0, rows * l.s.w * l.s.c * sizeof(float));
     EACH(g, l.s.c / LANES) {
         vec patch[36], zero = {0};
         transform(BT, 1, 6, 6, v + g, plane(BLOCK, l.s.c), patch, 1);
         EACH(i, 6) UNROLLED(j, 6) if (inside(l, at, i - 1, j - 1)) {
             i64 to = input_at(l, at, i - 1, j - 1) + g;
+            if (i > 1 && j > 0 && j < 5) FETCH(grad_x + input_at(l, at, i + 3, j - 1) + g);
             grad_x[to] += choose(x[to] > 0, patch[6 * i + j], zero);
         }
     }
