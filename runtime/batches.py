@@ -61,13 +61,13 @@ def normalise(images: Tensor, moments: Tensor) -> Tensor:
 
 def crop(x: Tensor, padding: int, black: Tensor, edge: bool = False) -> Tensor:
     """A random window of each image, with a border of `black`, (channels, 1, 1), or its `edge`."""
-    n, _, h, w = x.shape
-    padded = F.pad(x - black, [padding] * 4, "replicate" if edge else "constant")
-    padded = padded.permute(0, 2, 3, 1)
-    top, left = torch.randint(2 * padding + 1, (2, n, 1, 1), device=x.device)
-    image, row, column = (torch.arange(size, device=x.device) for size in (n, h, w))
-    windows = padded[image.view(-1, 1, 1), top + row.view(-1, 1), left + column]  # (n, h, w, C)
-    return windows.permute(0, 3, 1, 2) + black
+    (n, C, h, w), border = x.shape, [padding] * 4
+    padded = F.pad(x, border, "replicate") if edge else F.pad(x - black, border) + black
+    top, left = torch.randint(2 * padding + 1, (2, n, 1), device=x.device)
+    rows = top + torch.arange(n * padded.shape[2], device=x.device).view(n, -1)[:, :h]
+    runs = padded.permute(0, 2, 3, 1).flatten().unfold(0, w * C, C)  # w pixels from each pixel on
+    windows = runs.index_select(0, (rows * padded.shape[3] + left).flatten())
+    return windows.view(n, h, w, C).permute(0, 3, 1, 2)
 
 
 def cutout(x: Tensor, length: int) -> Tensor:
