@@ -21,7 +21,9 @@
 #define TILE (LANES == 16 ? 8 : 6) /* likewise at two sums a pixel: AVX has only 16 registers */
 #define EACH(i, count) for (i64 i = 0; i < (count); i++)
 #define INLINE static inline __attribute__((always_inline))
+/* A batch's maps exceed a core's cache, so passes ask early for what they will read and write. */
 #define FETCH __builtin_prefetch /* which is harmless beyond the end of a map */
+#define AHEAD 512 /* floats */
 
 typedef int64_t i64; /* a long has 32 bits on Windows */
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -265,9 +267,10 @@ static void sums(Shape s, const float *a, const float *a0, const float *b, const
         for (i64 p = 0; p < pixels; p += 4)
 #pragma GCC unroll 4
             EACH(q, 4) if (p + q < pixels) {
-                FETCH(a + start + (p + q + 32) * s.c), FETCH(b + start + (p + q + 32) * s.c);
-                vec v = load(a + start + (p + q) * s.c) - from_a;
-                one[q] += v, two[q] += v * (load(b + start + (p + q) * s.c) - from_b);
+                i64 at = start + (p + q) * s.c;
+                FETCH(a + at + AHEAD * s.c / LANES), FETCH(b + at + AHEAD * s.c / LANES);
+                vec v = load(a + at) - from_a;
+                one[q] += v, two[q] += v * (load(b + at) - from_b);
             }
         *(vec *)(parts + 2 * n * s.c + first) = one[0] + one[1] + one[2] + one[3];
         *(vec *)(parts + (2 * n + 1) * s.c + first) = two[0] + two[1] + two[2] + two[3];
@@ -279,9 +282,8 @@ static void sums(Shape s, const float *a, const float *a0, const float *b, const
 
 INLINE vec terms(const float *k, i64 c, const float *x, const float *other, i64 at) {
     vec sum = load(k) + load(k + c) * load(x + at);
-    FETCH(x + at + 512);
-    if (other) FETCH(other + at + 512);
-    if (other) sum += load(k + 2 * c) * load(other + at);
+    FETCH(x + at + AHEAD);
+    if (other) FETCH(other + at + AHEAD), sum += load(k + 2 * c) * load(other + at);
     return sum;
 }
 
@@ -290,7 +292,7 @@ static void combine(Shape s, const float *k, const float *x, const float *other,
     i64 c = s.c, size = s.h * s.w * c, end = c - LANES;
 #pragma omp parallel for num_threads(s.threads)
     EACH(n, s.n) for (i64 p = n * size; p < (n + 1) * size; p += c) {
-        for (i64 i = 0; i < c; i += LANES) FETCH(out + p + i + 512);
+        for (i64 i = 0; i < c; i += LANES) FETCH(out + p + i + AHEAD);
         vec last = terms(k + end, c, x, other, p + end); /* before its overlap is written */
         for (i64 i = 0; i < end; i += LANES)
             *(vec *)(out + p + i) = terms(k + i, c, x, other, p + i);

@@ -249,9 +249,10 @@ def generation_seconds(setup):
 
 
 def madds_a_second(setup):
-    side = 64 if setup.toy else 2048 if setup.device.type == "cpu" else 8192
-    x = torch.randn(side, side, device=setup.device)
-    return side**3 / setup.seconds(lambda: x @ x, 11)[1:]
+    """Of a wide convolution. On AMD's processors torch's matrix product reaches a third of it."""
+    x = torch.randn(64, 256, 32, 32, device=setup.device).to(memory_format=torch.channels_last)
+    weight = torch.randn(256, 256, 3, 3, device=setup.device)
+    return 64 * 30 * 30 * weight.numel() / setup.seconds(lambda: F.conv2d(x, weight), 11)[1:]
 
 
 def scoring_seconds(setup, population, images):
@@ -338,10 +339,11 @@ def scoring(setup, space):
     for size, (rates, peak) in tried.items():
         print(f"{space} baseline at batch {size}: {spread(rates)} images/s, {peak:.2f} GB")
     best = max(tried, key=lambda size: np.median(tried[size][0]))
-    plain = alone(plain_scoring, setup, space, best, setup.images)
+    images = setup.images // 4 if setup.device.type == "cpu" else setup.images
+    plain = alone(plain_scoring, setup, space, best, images)
     ours = alone(our_scoring, setup, space)
     rates = compare(f"{space} scoring (baseline batch {best})", plain, ours)
-    compare_compiled(ours, plain_scoring, setup, space, best, setup.images)
+    compare_compiled(ours, plain_scoring, setup, space, best, images)
     share_of_the_machine(setup, space, rates[1], passes=1)
     other = "bfloat16" if setup.device.type == "cpu" else "float32"
     # A processor that only emulates bfloat16 would take hours over it.
@@ -421,7 +423,7 @@ def loader(setup):
 
 
 def share_of_the_machine(setup, kind, rates, passes):
-    """The definition's convolutions a second, against a large matrix product's arithmetic."""
+    """The definition's convolutions a second, against the most that the machine computes."""
     if setup.quick or setup.toy:
         return
     net, alpha = setup.plain(kind)
