@@ -325,14 +325,10 @@ def make_algorithm(flags: SearchFlags, shape: tuple[int, ...] = ()) -> evolution
         from search_extras.algorithms import ALGORITHMS
 
         kind = ALGORITHMS[flags.algo]
+    shape, rng = shape or flags.search_space.gene_shape, np.random.default_rng(flags.seed)
     offered = vars(flags) | {"crossover": not flags.no_crossover, "fitness": flags.chosen_fitness}
     names = list(inspect.signature(kind).parameters)[3:]
-    common = (
-        shape or flags.search_space.gene_shape,
-        flags.pop_size,
-        np.random.default_rng(flags.seed),
-    )
-    return kind(*common, **{name: offered[name] for name in names if name in offered})
+    return kind(shape, flags.pop_size, rng, **{x: offered[x] for x in names if x in offered})
 
 
 def make_fitness(flags: SearchFlags, data: Any, device: torch.device) -> Fitness:

@@ -20,7 +20,7 @@ import genotypes
 import novelty
 import utils
 from runtime.flags import Parser
-from runtime.resuming import read_history
+from runtime.run_folder import read_history
 from runtime.searches import Member
 from runtime.spaces import read_arch
 from utils import UserError

@@ -34,7 +34,7 @@ import train_search
 import utils
 from backends import check
 from runtime import run_folder
-from runtime.resuming import read_history
+from runtime.run_folder import read_history
 from runtime.spaces import SPACES
 from runtime.training import Work
 

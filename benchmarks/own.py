@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import model
 import plain_cnn
-from runtime.resuming import read_history
+from runtime.run_folder import read_history
 
 ROOT = Path(__file__).resolve().parents[1]
 

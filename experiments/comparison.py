@@ -14,7 +14,7 @@ from backends import latency
 from experiments import series
 from loading import inheritance, reading
 from runtime.flags import Settings
-from runtime.resuming import read_history
+from runtime.run_folder import read_history
 from runtime.spaces import read_arch, space_of
 from train_final import TrainFlags, train
 from utils import UserError

@@ -12,7 +12,8 @@ import nasbench
 import utils
 from experiments import ranking, series
 from runtime.flags import Settings
-from runtime.resuming import open_run, read_history
+from runtime.resuming import open_run
+from runtime.run_folder import read_history
 from runtime.searches import Member, living
 from train_final import train
 from train_search import SearchFlags, search

@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,10 +15,6 @@ from runtime.run_folder import AMENDABLE, FORMAT, RunFolder
 from utils import DeadEnd, UserError
 
 _Flags = TypeVar("_Flags", bound=RunFlags)
-
-
-def read_history(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / "history.jsonl").read_bytes().splitlines()]
 
 
 def _read_splits(path: Path, facts: dict[str, Any]) -> Catalog:

@@ -41,6 +41,10 @@ def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     return content
 
 
+def read_history(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (folder / "history.jsonl").read_bytes().splitlines()]
+
+
 def _resuming() -> Any:
     utils.need("runtime/resuming.py", "--resume")
     from runtime import resuming

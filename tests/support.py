@@ -20,7 +20,7 @@ import genotypes
 from backends import Cpu, winograd
 from runtime import datasets
 from runtime.flags import RunFlags
-from runtime.resuming import read_history
+from runtime.run_folder import read_history
 from runtime.spaces import DARTS, read_arch
 from runtime.training import Backend, Work
 

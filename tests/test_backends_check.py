@@ -150,16 +150,16 @@ def test_a_training_is_checked_in_its_own_precision_and_tells_of_skipped_steps(m
 
 
 def test_no_finalist_trains_on_a_kind_of_layer_that_is_wrong(monkeypatch, capsys):
-    """As average pooling is in channels_last on Apple's GPU. The first finalist has none."""
+    """The fault is in the average's depthwise convolution, which the first finalist lacks."""
     training, wrong = [], []
 
-    def pool(x, *arguments, right=F.avg_pool2d, **options):
+    def convolve(x, weight, *arguments, right=F.conv2d):
         def garble(gradient):
             wrong.extend(training)
             return gradient.permute(0, 2, 3, 1).reshape(gradient.shape)
 
-        y = right(x, *arguments, **options)
-        if y.requires_grad and not x.is_contiguous() and x.shape[2] > 1:
+        y = right(x, weight, *arguments)
+        if y.requires_grad and not x.is_contiguous() and weight.shape[1] == 1:
             y.register_hook(garble)
         return y
 
@@ -170,7 +170,7 @@ def test_no_finalist_trains_on_a_kind_of_layer_that_is_wrong(monkeypatch, capsys
 
     cells = set()
     monkeypatch.setattr(kernels, "_library", lambda *_: None)
-    monkeypatch.setattr(F, "avg_pool2d", pool)
+    monkeypatch.setattr(F, "conv2d", convolve)
     monkeypatch.setattr(train_final.Trainer, "train_epoch", train_epoch)
     own = {"preset": "own", "finalists": 2, "finalist_steps": 1, "max_madds": 0.3, "pop_size": 4}
     search(**SEARCH | own, start_from=CELL_201)

@@ -24,7 +24,7 @@ import utils
 from backends import Cpu, Cuda, merged, plan, replay
 from check_device import interrupted_and_resumed
 from model_search import calibrate
-from runtime.resuming import read_history
+from runtime.run_folder import read_history
 from runtime.spaces import DARTS, NB201
 from runtime.training import Backend, Work
 from search_extras import fitnesses

@@ -20,7 +20,7 @@ import stand_ins
 import train_final
 import train_search
 from backends import cpu, digests, kernels, known
-from runtime.resuming import read_history
+from runtime.run_folder import read_history
 from runtime.spaces import DARTS, NB201
 from runtime.training import Learner, Work
 from support import CELL_201, CPU, ENVIRONMENT, ROOT, SEARCH, TRAIN, toy_supernet

@@ -14,7 +14,7 @@ import train_final
 import train_imagenet
 import train_search
 import utils
-from runtime.resuming import read_history
+from runtime.run_folder import read_history
 from support import ROOT, nearly, populations, refusal, snapshot, stored_splits, weights
 
 pytestmark = pytest.mark.usefixtures("_unchecked")

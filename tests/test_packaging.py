@@ -143,6 +143,9 @@ def test_the_core_alone_runs_the_plain_modules_and_names_what_a_flag_needs():
     wanted = ["search_extras/"] * 2 + ["loading/"] * 3 + ["networks/", "checkpoints.py"]
     wanted.append("runtime/resuming.py")
     assert re.findall(r"error: .* needs (\S+) of evnas: copy it", output) == wanted
+    shutil.copy(ROOT / "visualize.py", "core")
+    run(sys.executable, "visualize.py", "alone/evnas", directory="core")
+    assert list(Path("core/alone/evnas").glob("*.png"))
 
 
 STRANGER = """

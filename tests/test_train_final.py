@@ -17,7 +17,7 @@ import genotypes
 import train_final
 import train_imagenet
 from runtime import batches, testing
-from runtime.resuming import read_history
+from runtime.run_folder import read_history
 from support import (
     CELL_201,
     TRAIN,
