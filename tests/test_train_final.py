@@ -220,3 +220,18 @@ def test_a_default_length_gives_enough_steps(monkeypatch):
     toy = {"dataset": "shapes", "max_images": 20, "image_size": 8, "init_channels": 2}
     train(**toy, arch="PlainCNN", save="run")  # whose 30 epochs have one step each
     assert len(read_history(Path("run"))) == 33
+
+
+@pytest.mark.parametrize("precision", ["auto", "bfloat16"])
+def test_a_resumed_run_keeps_its_precision(precision, monkeypatch):
+    used = []
+
+    def train_epoch(trainer, epoch):
+        used.append(trainer.backend.work.dtype)
+        return right(trainer, epoch)
+
+    right = train_final.Trainer.train_epoch
+    monkeypatch.setattr(train_final.Trainer, "train_epoch", train_epoch)
+    train_final.train(**TRAIN, arch=CELL_201, precision=precision, backend="plain", save="run")
+    train_final.train(resume="run", epochs=2)
+    assert used == 2 * [torch.float32 if precision == "auto" else torch.bfloat16]
