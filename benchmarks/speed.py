@@ -19,7 +19,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -41,17 +41,17 @@ import utils
 from runtime import datasets
 from runtime.batches import Augmentation, Spec, Split
 from runtime.datasets import Use
-from runtime.spaces import SPACES
+from runtime.spaces import SPACES, read_arch
 from search_extras import fitnesses
 from train_imagenet import ImageNetFlags
 from train_search import SearchFlags
 
-SECTIONS = ["darts", "nb201", "final", "small", "own", "generation", "loader", "scaling"]
+SECTIONS = "darts nb201 final small own backends generation loader scaling".split()
 # The cell that --preset fast finds.
 SMALL = genotypes.Genotype201(("nor_conv_3x3",) * 3 + ("skip_connect",) + ("nor_conv_3x3",) * 2)
 _OWN = {"arch": str(networks.RESIDUAL), "skeleton": "pool3", "stem": "white", "head": "quarters"}
 _OWN |= networks.RECIPE | {"init_channels": 16, "num_cells": 1}
-_QUICK = ("small", "own")
+_QUICK = ("small", "own", "PlainCNN")
 
 
 @dataclass
@@ -96,6 +96,10 @@ class Setup:
     def final_flags(self, kind="final"):
         if kind == "own":  # with Muon, which the baseline is spared
             return train_final.TrainFlags.resolve(_OWN, space="nb201")
+        if kind == "PlainCNN":
+            arch = read_arch(kind)
+            settings = arch.training | {"arch": str(arch.cell)}
+            return train_final.TrainFlags.resolve(settings, space="nb201")
         if kind == "small":
             size = {"arch": str(SMALL), "init_channels": 8, "num_cells": 1}
             return train_final.TrainFlags.resolve(size, space="nb201")
@@ -119,14 +123,17 @@ class Setup:
 
 
 @contextlib.contextmanager
-def compiling(setup, net, compiled):
-    """Around a network's first calls."""
+def compiling(setup, net, compiled, by_edge):
+    """Around a network's first calls. The DARTS supernet is too large to compile as one graph."""
 
     def give_up(*_):
         raise TimeoutError("out of time")
 
     if compiled:
-        net.compile()
+        torch._dynamo.config.recompile_limit = 64  # beyond which an edge would stay as it is
+        edges = [x for x in net.modules() if isinstance(x, baseline.MixedEdge)]
+        for part in edges if by_edge else [net]:
+            part.compile(dynamic=False)
         signal.signal(signal.SIGALRM, give_up)
         signal.alarm(round(60 * setup.compile_minutes))
     try:
@@ -181,7 +188,7 @@ def plain_scoring(setup, space, batch_size, images, compiled=False):
     _held = torch.optim.SGD(net.parameters()), momentum, setup.data(64, setup.images)
     x = torch.randn(batch_size, 3, 32, 32, device=setup.device)
     batches = max(1, images // batch_size)
-    with compiling(setup, net, compiled):
+    with compiling(setup, net, compiled, by_edge=space == "darts"):
         net(x, *alpha)
     work = setup.seconds(lambda: [net(x, *alpha).argmax(1) for _ in range(batches)])
     return batches * batch_size / work
@@ -217,23 +224,33 @@ def plain_training(setup, kind, batch_size, compiled=False):
             torch.nn.utils.clip_grad_norm_(net.parameters(), 5)
             optimizer.step()
 
-    with compiling(setup, net, compiled):
+    with compiling(setup, net, compiled, by_edge=kind == "darts"):
         steps()
     return setup.steps_for(kind) * batch_size / setup.seconds(steps)
 
 
+def our_epoch(setup, kind, batch_size, **settings):
+    """A function that runs the scripts' own loop, augmentation included."""
+    images, settings = setup.steps_for(kind) * batch_size, settings | {"batch_size": batch_size}
+    if kind in SPACES:
+        return partial(setup.fitness(kind, images, 2, **settings).train, individuals(kind, 2), 0)
+    flags = replace(setup.final_flags(kind), **settings)
+    run = train_final.Trainer(flags, setup.data(images), setup.device)
+    return partial(run.train_epoch, flags.epochs // 2)
+
+
 def our_training(setup, kind, batch_size, precision="auto"):
-    """The scripts' own loop, augmentation included."""
-    images = setup.steps_for(kind) * batch_size
-    if kind not in SPACES:
-        flags = setup.final_flags(kind)
-        flags.batch_size, flags.precision = batch_size, precision
-        run = train_final.Trainer(flags, setup.data(images), setup.device)
-        epoch = partial(run.train_epoch, flags.epochs // 2)
-    else:
-        run = setup.fitness(kind, images, 2, batch_size=batch_size, precision=precision)
-        epoch = partial(run.train, individuals(kind, 2), 0)
-    return images / setup.seconds(epoch, 1 + setup.repeats)[1:]
+    epoch = our_epoch(setup, kind, batch_size, precision=precision)
+    return setup.steps_for(kind) * batch_size / setup.seconds(epoch, 1 + setup.repeats)[1:]
+
+
+def gains_over_plain(setup, kind, precision):
+    """How many times as fast as --backend plain in float32, with the two taking turns."""
+    batch_size = 4 if setup.toy else 64
+    plain = our_epoch(setup, kind, batch_size, backend="plain", precision="float32")
+    ours = our_epoch(setup, kind, batch_size, precision=precision)
+    turns = range(1 + 3 * setup.repeats)
+    return np.concatenate([setup.seconds(plain, 1) / setup.seconds(ours, 1) for _ in turns])[1:]
 
 
 def generation_seconds(setup):
@@ -249,10 +266,10 @@ def generation_seconds(setup):
 
 
 def madds_a_second(setup):
-    """Of a wide convolution. On AMD's processors torch's matrix product reaches a third of it."""
-    x = torch.randn(64, 256, 32, 32, device=setup.device).to(memory_format=torch.channels_last)
-    weight = torch.randn(256, 256, 3, 3, device=setup.device)
-    return 64 * 30 * 30 * weight.numel() / setup.seconds(lambda: F.conv2d(x, weight), 11)[1:]
+    """A wide convolution at its best. On AMD's processors a matrix product falls far short."""
+    shapes, layout = [(64, 128, 18, 18), (128, 128, 3, 3)], torch.channels_last
+    x, weight = (torch.randn(size).to(setup.device, memory_format=layout) for size in shapes)
+    return 64 * 16 * 16 * weight.numel() / setup.seconds(lambda: F.conv2d(x, weight), 200).min()
 
 
 def scoring_seconds(setup, population, images):
@@ -332,6 +349,11 @@ def compare_compiled(ours, measure, setup, *arguments):
             print(f"  torch.compile failed within {setup.compile_minutes:g} minutes: {error!r:.80}")
 
 
+def has_bfloat16(setup):
+    """A processor that only emulates it would take hours."""
+    return setup.device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def scoring(setup, space):
     sizes = [16, 32, 64, 128, 256] if setup.device.type == "cpu" else [512, 1024, 2048]
     sizes = sizes[:1] if setup.toy else sizes[1:] if setup.quick else sizes
@@ -346,9 +368,7 @@ def scoring(setup, space):
     compare_compiled(ours, plain_scoring, setup, space, best, images)
     share_of_the_machine(setup, space, rates[1], passes=1)
     other = "bfloat16" if setup.device.type == "cpu" else "float32"
-    # A processor that only emulates bfloat16 would take hours over it.
-    usable = setup.device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    if space == "darts" and usable and not setup.quick:
+    if space == "darts" and has_bfloat16(setup) and not setup.quick:
         compare(f"  with --precision {other}", plain, alone(our_scoring, setup, space, other))
     return rates
 
@@ -367,6 +387,13 @@ def training(setup, kind, batch_size):
     if setup.device.type == "cuda" and not setup.quick:
         compare("  with --no_amp", plain, alone(our_training, setup, kind, batch_size, "float32"))
     return rates
+
+
+def back_ends(setup):
+    for kind in "PlainCNN", "nb201":
+        for precision in ["float32", "bfloat16"] if has_bfloat16(setup) else ["float32"]:
+            gains = alone(gains_over_plain, setup, kind, precision)[0]
+            print(f"{kind} training in {precision}, against --backend plain: {spread(gains)}x")
 
 
 def generation(setup, score, train):
@@ -429,8 +456,8 @@ def share_of_the_machine(setup, kind, rates, passes):
     net, alpha = setup.plain(kind)
     net.forward = lambda x: type(net).forward(net, x, *alpha)
     madds, peak = model.count_madds(net, (3, 32, 32)), alone(madds_a_second, setup)[0]
-    share = 100 * passes * madds * np.median(rates) / np.median(peak)
-    print(f"  {madds / 1e6:.0f} M MACs: {share:.0f} % of {spread(peak / 1e9)} G a second")
+    share = 100 * passes * madds * np.median(rates) / peak
+    print(f"  {madds / 1e6:.0f} M MACs: {share:.0f} % of {peak / 1e9:.0f} G a second")
 
 
 def scaling(setup):
@@ -461,6 +488,8 @@ def report(setup, sections=SECTIONS):
         training(setup, "final", 96)
     for kind in filter(sections.__contains__, _QUICK):
         training(setup, kind, 64)
+    if "backends" in sections:
+        back_ends(setup)
     if "generation" in sections:
         generation(setup, score, train)
     if "loader" in sections:
