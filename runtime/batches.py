@@ -63,10 +63,10 @@ def crop(x: Tensor, padding: int, black: Tensor, edge: bool = False) -> Tensor:
     """A random window of each image, with a border of `black`, (channels, 1, 1), or its `edge`."""
     (n, C, h, w), border = x.shape, [padding] * 4
     padded = F.pad(x, border, "replicate") if edge else F.pad(x - black, border) + black
-    top, left = torch.randint(2 * padding + 1, (2, n, 1), device=x.device)
-    rows = top + torch.arange(n * padded.shape[2], device=x.device).view(n, -1)[:, :h]
-    runs = padded.permute(0, 2, 3, 1).flatten().unfold(0, w * C, C)  # w pixels from each pixel on
-    windows = runs.index_select(0, (rows * padded.shape[3] + left).flatten())
+    top, left = torch.randint(2 * padding + 1, (2, n, 1, 1), device=x.device)
+    row, along = (torch.arange(size, device=x.device) for size in (h, w * C))
+    places = ((top + row.view(-1, 1)) * padded.shape[3] + left) * C + along  # (n, h, w * C)
+    windows = padded.permute(0, 2, 3, 1).flatten(1).gather(1, places.flatten(1))
     return windows.view(n, h, w, C).permute(0, 3, 1, 2)
 
 
