@@ -12,16 +12,14 @@ import model
 import utils
 from backends import latency
 from experiments import series
-from loading import inheritance, reading
+from loading import groups, inheritance, reading
 from runtime.flags import Settings
 from runtime.run_folder import read_history
 from runtime.spaces import read_arch, space_of
 from train_final import TrainFlags, train
 from utils import UserError
 
-_RECIPE = """epochs batch_size learning_rate nesterov weight_decay grad_clip cutout warmup_epochs
-    label_smooth orthogonal crop_padding auxiliary drop_path_prob
-    no_flip no_crop image_size groups""".split()
+_IN_ALL_ROWS = [*inheritance.RECIPE, "no_flip", "no_crop", "image_size", "in_channels", "groups"]
 _SHAPE = ("skeleton", "stem", "head", "views")
 
 
@@ -41,7 +39,7 @@ class Comparison(series.Experiment):
             inherited = inheritance.settings(searches[0], "", given)
             given = inherited | {"splits_of": str(searches[0])} | given
         # The added rows cannot have an auxiliary head or drop-path, so by default no row has.
-        settings = {"auxiliary": False, "drop_path_prob": 0.0} | next(iter(archs.values())).training
+        settings = next(iter(archs.values())).training | {"auxiliary": False, "drop_path_prob": 0.0}
         settings = inheritance.completed(settings, "", given) | given | {"arch": str(first)}
         recipe = TrainFlags.resolve(settings, space=space_of(first).name)
         # Three stages of cells with two reductions between them, in either space.
@@ -53,7 +51,7 @@ class Comparison(series.Experiment):
         target = args.params * 1e6 if args.params else model.count_params(self._network(recipe))
         for label, cell in cells.items():
             depth = space_of(cell).depth_flag
-            row = {name: getattr(recipe, name) for name in _RECIPE} | {depth: depths[depth]}
+            row = {name: getattr(recipe, name) for name in _IN_ALL_ROWS} | {depth: depths[depth]}
             if depth == "num_cells":
                 row |= {name: getattr(recipe, name) for name in _SHAPE}
                 row = {k: x for k, x in row.items() if k not in ("auxiliary", "drop_path_prob")}
@@ -103,6 +101,6 @@ def _lead(first: list[float], second: list[float]) -> str:
     lead, freedom = np.mean(first) - np.mean(second), 2 * len(first) - 2
     if not freedom:
         return f"{lead:.2f} points; one seed cannot tell whether that is noise"
-    student = 1.96 + 2.4 / freedom + 4.6 / freedom**2  # Student's t, to within 3 %
-    noise = student * np.sqrt((np.var(first, ddof=1) + np.var(second, ddof=1)) / len(first))
+    error = np.sqrt((np.var(first, ddof=1) + np.var(second, ddof=1)) / len(first))
+    noise = groups.student(freedom) * error
     return f"{lead:.2f} points: {'beyond' if lead > noise else 'within'} the noise of ±{noise:.2f}"

@@ -97,6 +97,11 @@ def check_sides(found: Catalog) -> None:
             )
 
 
+def student(freedom: int) -> float:
+    """Student's t for a 95 % interval, to within 3 % from two degrees of freedom on."""
+    return 1.96 + 2.4 / freedom + 4.6 / freedom**2
+
+
 def worth(hits: np.ndarray, groups: np.ndarray, weights: np.ndarray) -> float:
     """How many unrelated images would measure this accuracy as well (Korn and Graubard 1998)."""
     names = [f"+{group}" if group else str(n) for n, group in enumerate(groups)]
@@ -105,6 +110,5 @@ def worth(hits: np.ndarray, groups: np.ndarray, weights: np.ndarray) -> float:
     if count < 3 or hits.all() or not hits.any():  # nothing shows how much the groups differ
         return if_alike
     variance = np.square(np.bincount(unit, weights * (hits - share))).sum() * count / (count - 1)
-    student = 1 + 1.22 / (count - 1) + 2.35 / (count - 1) ** 2  # Student's t, over 1.96
-    measured = share * (1 - share) / (variance + 1e-12) / student**2
+    measured = share * (1 - share) / (variance + 1e-12) * (1.96 / student(count - 1)) ** 2
     return np.clip(measured, if_alike, 1 / np.square(weights).sum())

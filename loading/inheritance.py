@@ -18,7 +18,7 @@ from utils import UserError
 _DECIDING = ("max_images", "groups", "train_portion", "keep")  # the settings that splits follow
 _OF_IMAGES = ("no_flip", "no_crop", "resize", "flatten")
 _NETWORK = "init_channels layers num_cells skeleton stem head views in_channels image_size".split()
-_RECIPE = """epochs batch_size learning_rate lr_scheduler warmup_epochs momentum nesterov orthogonal
+RECIPE = """epochs batch_size learning_rate lr_scheduler warmup_epochs momentum nesterov orthogonal
     weight_decay grad_clip label_smooth auxiliary auxiliary_weight drop_path_prob cutout
     cutout_length crop_padding balance_classes""".split()
 
@@ -26,7 +26,7 @@ _RECIPE = """epochs batch_size learning_rate lr_scheduler warmup_epochs momentum
 def network(folder: Path, script: str = "train_final") -> Settings:
     """If that script trained there: its network and, unless it only fine-tuned, its recipe."""
     config = open_run(folder).config
-    names = _NETWORK if config.get("weights") else _NETWORK + _RECIPE
+    names = _NETWORK if config.get("weights") else _NETWORK + RECIPE
     return {x: config[x] for x in names if x in config} if config.get("script") == script else {}
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import scipy.stats
 from scipy import stats
 
 import experiment
 import genotypes
+import train_final
 import train_search
 import utils
 import visualize
@@ -198,10 +198,22 @@ def test_compare_trains_at_one_size_beside_resnet():
 
 
 @pytest.mark.usefixtures("_unchecked")
+def test_all_that_are_compared_with_a_training_get_its_whole_recipe():
+    recipe = {"momentum": 0.5, "lr_scheduler": "linear", "cutout_length": 3}
+    recipe |= {"balance_classes": True, "learning_rate": 0.01, "in_channels": 1}
+    train_final.train(**TRAIN | recipe, arch="DARTS_V2", drop_path_prob=0.1, save="first")
+    data = words({name: TRAIN[name] for name in ("dataset", "max_images", "image_size", "device")})
+    experiment.main(["compare", "--arch", "first", *data, "--seeds", "0"])
+    configs = [utils.read_json(path) for path in Path("runs/compare").glob("*/seed0/config.json")]
+    wanted = recipe | {"auxiliary": False, "drop_path_prob": 0}  # which ResNet could not have
+    assert [{name: config[name] for name in wanted} for config in configs] == [wanted] * 3
+
+
+@pytest.mark.usefixtures("_unchecked")
 @pytest.mark.parametrize("seeds", [2, 3, 5, 10])
 def test_the_noise_is_that_of_students_test(seeds):
     first, second = np.random.default_rng(seeds).normal(size=(2, seeds))
-    interval = scipy.stats.ttest_ind(first, second).confidence_interval()
+    interval = stats.ttest_ind(first, second).confidence_interval()
     second += first.mean() - second.mean()
     for share, verdict in (0.95, "within"), (1.05, "beyond"):
         assert verdict in comparison._lead(first + share * np.ptp(interval) / 2, second)
