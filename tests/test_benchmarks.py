@@ -72,7 +72,7 @@ def test_the_timings_do_the_work_and_report_their_clock(monkeypatch, capsys):
             passes.append(len(output))
 
     monkeypatch.setattr("backends.check.fault", lambda *_: None)
-    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: len(passes)))
+    monkeypatch.setattr("timings.time", SimpleNamespace(perf_counter=lambda: len(passes)))
     with torch.nn.modules.module.register_module_forward_hook(count):
         speed.report(setup, ["nb201", "final", "small", "own"])
     output = capsys.readouterr().out
