@@ -187,8 +187,10 @@ def report(setup, sections=SECTIONS):
         training(setup, "nb201", 64)
     if "final" in sections:
         training(setup, "final", 96)
-    for kind in filter(sections.__contains__, ("small", "own")):
-        training(setup, kind, 64)
+    if "small" in sections:
+        training(setup, "small", 64)
+    if "own" in sections:
+        training(setup, "own", 64)
     if "backends" in sections:
         back_ends(setup)
     if "generation" in sections:
