@@ -78,11 +78,15 @@ def with_known_classes(found: Catalog, weights: Any) -> Catalog:
 
 
 def earlier_of(flags: DataFlags) -> "Earlier | None":
-    if not (folder := getattr(flags, "splits_of", None)) or flags.named_set:
+    if not (named := getattr(flags, "splits_of", None)) or flags.named_set:
         return None
-    if not Path(folder).exists():
-        raise UserError(f"--splits_of {folder} does not exist")
-    return Earlier(open_run(Path(folder)), flags)
+    path = Path(named).parent if Path(named).name == "splits.csv" else Path(named)
+    earlier = Earlier(open_run(path), flags)
+    # --weights and --arch may name files that have left their run's folder.
+    implied = named == getattr(flags, "weights", None) or (path / "result.json").exists()
+    if not (earlier.splits or earlier.run.config or implied):
+        raise UserError(f"--splits_of {named} holds no run: name a folder with a config.json")
+    return earlier
 
 
 class Earlier:
@@ -90,8 +94,11 @@ class Earlier:
 
     def __init__(self, run: Run, flags: DataFlags) -> None:
         self.run, self.flags, self.splits = run, flags, None
-        with suppress(UserError):
+        try:
             self.splits = run.splits(flags)
+        except UserError:
+            if run.config.get("splits"):  # or else they could be drawn only from its own data
+                raise
 
     @cached_property
     def same_data(self) -> Catalog | None:

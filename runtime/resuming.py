@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,14 +18,24 @@ from utils import DeadEnd, UserError
 _Flags = TypeVar("_Flags", bound=RunFlags)
 
 
+def _is_as_written(row: list[str]) -> bool:
+    """A spreadsheet may save other delimiters, or a digest as a rounded number."""
+    if len(row) != 6:
+        return False
+    split, _, label, _, _, digest = row
+    hexadecimal = re.fullmatch("([0-9a-f]{16})?", digest)
+    return split in ("train", "val", "test") and label.isdecimal() and bool(hexadecimal)
+
+
 def _read_splits(path: Path, facts: dict[str, Any]) -> Catalog:
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        rows = [[x.removeprefix("'") for x in row] for row in csv.reader(file)][1:]
-    try:
-        sides, names, numbers, _, groups, digests = np.array(rows, object).T
-        labels, known = numbers.astype(int), dict(zip(names, digests, strict=True))
-    except ValueError:
-        raise UserError(f"{path} is damaged: each row needs six fields and a label") from None
+        rows = [[x.removeprefix("'") for x in row] for row in csv.reader(file) if row][1:]
+    if not all(map(_is_as_written, rows)) or {"train", "test"} - {row[0] for row in rows}:
+        raise UserError(
+            f"{path} is not as the run wrote it: restore it or, if the data is as it was, delete it"
+        )
+    sides, names, numbers, _, groups, digests = np.array(rows, object).T
+    labels, known = numbers.astype(int), dict(zip(names, digests, strict=True))
     images = Source(names, labels, groups, digests={k: x for k, x in known.items() if x})
     splits = {split: images.subset(sides == split) for split in dict.fromkeys(sides)}
     return Catalog(facts["spec"]["classes"], splits, **facts)

@@ -1,5 +1,6 @@
 """Tests of loading/inheritance.py."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -84,3 +85,41 @@ def test_fine_tuning_keeps_the_classes_that_a_batch_lacks(batch):
     assert tuned.spec.mean == before.spec.mean
     assert tuned.predict(x[60:]).count("c-class") >= 27
     assert train(resume="tuned", epochs=5)["top1"] > 60
+
+
+@pytest.mark.parametrize("named", ["search", "search/splits.csv", "search/checkpoint.pt"])
+def test_splits_of_keeps_the_sides_of_renamed_images(named):
+    search(**SEARCH | {"dataset": image_folder("set", count=20), "max_images": None}, save="search")
+    for path in [*Path("set").glob("*/*.png")]:
+        path.rename(path.with_stem(f"new{path.stem}"))
+    train(**OWN, arch="ResNet", splits_of=named, save="run")
+    tested = [name.replace("new", "") for name in stored_splits("run")["test"]]
+    assert sorted(tested) == sorted(stored_splits("search")["test"])
+
+
+@pytest.mark.parametrize("named", ["nowhere", "set", "lone.pt", "splits.csv"])
+def test_splits_of_refuses_what_has_no_splits(named):
+    image_folder("set")
+    train(**OWN, arch="ResNet", save="run")
+    shutil.copy("run/checkpoint.pt", "lone.pt")
+    shutil.copy("run/splits.csv", "splits.csv")
+    with pytest.raises(ValueError, match=f"--splits_of {named} holds no run"):
+        train(**OWN, arch="ResNet", splits_of=named, save="new")
+    assert not Path("new").exists()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "saved_as"),
+    [(",", ";"), ("[0-9a-f]{16}", "1.23457E+15"), ("\ntest,.*", ""), ("\ntrain,", "\nTrain,")],
+)
+def test_a_list_of_splits_that_a_spreadsheet_has_changed_is_refused(pattern, saved_as):
+    search(**SEARCH | {"dataset": image_folder("set", count=20), "max_images": None}, save="search")
+    path = Path("search/splits.csv")
+    path.write_text(re.sub(pattern, saved_as, path.read_text("utf-8")), "utf-8")
+    for start in {"arch": "search"}, {"arch": "ResNet", "splits_of": "search"}:
+        with pytest.raises(ValueError, match=r"splits.csv is not as the run wrote it"):
+            train(**OWN, **start)
+    with pytest.raises(ValueError, match=r"splits.csv is not as the run wrote it"):
+        search(resume="search")
+    path.unlink()  # as the message advises
+    assert search(resume="search", generations=3) and stored_splits("search")["test"]
