@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -111,6 +110,16 @@ def _interrupt(number: int, frame: Any) -> None:
     raise KeyboardInterrupt(number)
 
 
+def stop_quietly(worker: int) -> None:
+    """A cluster's SIGTERM reaches a loader's workers too, whose death would hide our advice."""
+
+    def stop(*_: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the loader may send another
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, stop)
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Around a script's main: what the user can mend ends it with a line, not a traceback."""
@@ -178,21 +187,6 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
-
-
-def load_tensors(path: Path) -> Any:
-    """A torch file's content, on the CPU. It may hold only tensors and plain data."""
-    with path.open("rb") as file:
-        try:
-            if zipfile.is_zipfile(path):  # torch.load verifies no checksums. Some files have none.
-                with zipfile.ZipFile(path) as archive:
-                    if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
-                        raise zipfile.BadZipFile
-            return torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged file can raise anything
-            asked = str(error).partition("GLOBAL ")[2].split(" ")[0]
-            why = f"it asks for {asked}, which is not allowed" if asked else "it is damaged"
-            raise UserError(f"cannot load {path} as a PyTorch file: {why}") from None
 
 
 # The device.

@@ -129,21 +129,19 @@ def _diversity(population: _Records) -> float:
     return float(novelty.novelty(cells, [], k=len(cells)).mean())
 
 
+def _fitnesses(population: _Records) -> list[float]:
+    """Of those that are not ruled out. If all are, the curves have a gap."""
+    return [x["fitness"] for x in population if x["fitness"] is not None] or [np.nan]
+
+
 def draw_search(history: _Records, path: str | Path) -> None:
     """Fitness, and the mean dissimilarity between members, by generation."""
     populations = [line["population"] for line in history]
-    scores = [np.array([member["fitness"] for member in x], float) for x in populations]
-    fitness = [
-        x[np.isfinite(x)] if np.isfinite(x).any() else x[:1] for x in scores
-    ]  # not ruled out
+    fitness = list(map(_fitnesses, populations))
     figure = _figure(9, 3.2)
     left, right = figure.subplots(1, 2)
-    _plot(
-        left,
-        "generation",
-        "fitness",
-        {"best": [*map(max, fitness)], "mean": [*map(np.mean, fitness)]},
-    )
+    best, mean = [*map(max, fitness)], [*map(np.mean, fitness)]
+    _plot(left, "generation", "fitness", {"best": best, "mean": mean})
     diversity = list(map(_diversity, populations))
     _plot(right, "generation", "diversity (mean dissimilarity)", {"": diversity})
     right.set_ylim(0, 1)
@@ -265,11 +263,9 @@ def _draw_runs(folders: list[str], path: str) -> None:
         raise UserError("one picture compares searches, or trainings, but not both")
 
     def best(line: dict[str, Any]) -> float:
-        return (
-            max(Member.read(m)["fitness"] for m in line["population"])
-            if searches[0]
-            else line["top1"]
-        )
+        if "top1" in line:
+            return line["top1"]
+        return max(Member.read(member)["fitness"] for member in line["population"])
 
     curves: Any = {folder: [*map(best, history)] for folder, history in histories.items()}
     labels = ("generation", "best fitness") if searches[0] else ("epoch", "test top-1 (%)")

@@ -99,10 +99,7 @@ def new_map(x: Tensor, stride: int = 1, channels: int = 0) -> Tensor:
 
 
 class Separable:
-    """ReLU, a depthwise convolution and a 1x1 convolution, for inference on channels_last maps.
-
-    Unless `takes_whole(x)`, the caller applies the ReLU.
-    """
+    """A depthwise and a 1x1 convolution of channels_last maps. `separables` runs them in C."""
 
     def __init__(self, depthwise: nn.Conv2d, pointwise: Tensor, dtype: torch.dtype) -> None:
         self.conv, self.weight = depthwise, depthwise.weight.detach().to(dtype)
@@ -111,12 +108,9 @@ class Separable:
         self.matrix = pointwise.flatten(1).T.contiguous().to(dtype)  # (C_in, C_out)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
-        """The result plus `bias` as a new map, or the result added to the map `into`."""
+        """By torch, and of a rectified x: plus `bias` as a new map, or added to the map `into`."""
         conv = self.conv
         out = new_map(x, conv.stride[0]) if into is None else into
-        if takes_whole(x) and self.weight.dtype == x.dtype:
-            separables(x, [(self, bias, out)])
-            return out
         x = F.conv2d(x, self.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
         pixels = out.permute(0, 2, 3, 1).view(-1, conv.groups)
         x = x.permute(0, 2, 3, 1).reshape(pixels.shape)

@@ -34,6 +34,7 @@ import train_search
 import utils
 from backends import check
 from runtime import run_folder
+from runtime.resuming import load_tensors
 from runtime.run_folder import read_history
 from runtime.spaces import SPACES
 from runtime.training import Work
@@ -94,7 +95,7 @@ def whole_run(run, settings, fallbacks=0):
         notes = [line for line in said.getvalue().splitlines() if line.startswith("note:")]
         resumed = interrupted_and_resumed(run, f"{folder}/resumed", **settings)
         whole = read_history(Path(folder, "whole"))
-        a, b = (utils.load_tensors(path) for path in Path(folder).glob("*/checkpoint.pt"))
+        a, b = (load_tensors(path) for path in Path(folder).glob("*/checkpoint.pt"))
     for note in notes:
         print(f"       {note}")
     yield "unexpected or missing notes", abs(len(notes) - fallbacks), 1

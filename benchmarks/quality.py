@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import nasbench
 import utils
+from runtime.resuming import load_tensors
 from runtime.spaces import NB201
 from search_extras import fitnesses
 from search_extras.sizes import Sizes
@@ -59,7 +60,7 @@ def main():
         cells = []
         for seed in args.seeds:  # as many cells as the hungrier of the two searches scored
             folders = [args.save / f"fast-{a}{under}" / str(seed) for a in ("evnas", "nevonas")]
-            budget = max(len(utils.load_tensors(f / "checkpoint.pt")["known"]) for f in folders)
+            budget = max(len(load_tensors(f / "checkpoint.pt")["known"]) for f in folders)
             random = {"algo": "random", "generations": 1, "pop_size": budget}
             cells.append(pick(f"random{under}", seed, **fast, **random))
         row(f"random{under}", cells)

@@ -201,10 +201,10 @@ def _with_tables(root: Folder) -> tuple[_Splits, dict[str, str]]:
     return splits, by_layout
 
 
-def listed(root: Folder, splits: _Splits, none: str = naming.NONE) -> Found:
+def listed(root: Folder, splits: _Splits) -> Found:
     found, group_of = Found(root.path, notes=root.reading.notes), root.reading.group_of
     for split, (images, names) in splits.items():
         found.splits[split] = root.names(images), names
         if group_of:
-            found.groups[split] = [group_of.get(image, none) for image in images]
+            found.groups[split] = [group_of.get(image, naming.NONE) for image in images]
     return found

@@ -5,7 +5,6 @@ Memory holds the list of files and a few batches a worker, whatever the size of 
 
 import itertools
 import os
-import signal
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
@@ -118,16 +117,6 @@ def _collate(pairs: list[tuple[Tensor, int]]) -> Any:
     return default_collate(pairs)
 
 
-def _stop_quietly(worker: int) -> None:
-    """A cluster's SIGTERM reaches a loader's workers too, whose death would hide our advice."""
-
-    def stop(*_: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the loader may send another
-        raise KeyboardInterrupt
-
-    signal.signal(signal.SIGTERM, stop)
-
-
 def _cores() -> int:
     """This process's share of the cores that its job may use."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -164,7 +153,7 @@ class Stream(Split):
             batch_sampler=_Keys(),
             num_workers=self.workers,
             collate_fn=_collate,
-            worker_init_fn=_stop_quietly,
+            worker_init_fn=utils.stop_quietly,
             persistent_workers=self.workers > 0,
             generator=torch.Generator(),  # or only a loader's first pass would draw from the run's
         )

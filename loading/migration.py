@@ -123,7 +123,9 @@ def _files(path: Path, rules: Reading) -> Found:
     if not root or (not root.images and root.ending(".npy")):
         return arrays.read(path, catalogs.memory_for_images(), None, rules.groups or "none")
     splits = folders.listing(root)
-    found = folders.listed(root, splits, none="")
+    if rules.group_of:  # an image that no table names is in no group
+        rules.group_of = dict.fromkeys(root.images, "") | rules.group_of
+    found = folders.listed(root, splits)
     if not rules.group_of and rules.groups in ("subfolder", "subfolders"):
         found.groups = {split: [*map(groups.subfolder, *both)] for split, both in splits.items()}
     return found

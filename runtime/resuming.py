@@ -3,11 +3,13 @@
 import csv
 import dataclasses
 import re
+import zipfile
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
 import utils
 from runtime.datasets import Catalog, Data, Source
@@ -16,6 +18,21 @@ from runtime.run_folder import AMENDABLE, FORMAT, RunFolder
 from utils import DeadEnd, UserError
 
 _Flags = TypeVar("_Flags", bound=RunFlags)
+
+
+def load_tensors(path: Path) -> Any:
+    """A torch file's content, on the CPU. It may hold only tensors and plain data."""
+    with path.open("rb") as file:
+        try:
+            if zipfile.is_zipfile(path):  # torch.load verifies no checksums. Some files have none.
+                with zipfile.ZipFile(path) as archive:
+                    if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                        raise zipfile.BadZipFile
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged file can raise anything
+            asked = str(error).partition("GLOBAL ")[2].split(" ")[0]
+            why = f"it asks for {asked}, which is not allowed" if asked else "it is damaged"
+            raise UserError(f"cannot load {path} as a PyTorch file: {why}") from None
 
 
 def _is_as_written(row: list[str]) -> bool:
@@ -58,7 +75,7 @@ class Run:
 
     @cached_property
     def checkpoint(self) -> Any:
-        return _of_known_format(utils.load_tensors(self.file), self.file)
+        return _of_known_format(load_tensors(self.file), self.file)
 
     def splits(self, flags: DataFlags) -> Catalog | None:
         """Without their images, which are where these flags say."""

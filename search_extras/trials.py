@@ -4,7 +4,6 @@ import collections
 import math
 import multiprocessing
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -171,16 +170,6 @@ def _cores() -> int:
     return min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
 
 
-def _stop_quietly(worker: int) -> None:
-    """A cluster's SIGTERM reaches the forks too, whose death would hide our advice."""
-
-    def stop(*_: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the loader may send another
-        raise KeyboardInterrupt
-
-    signal.signal(signal.SIGTERM, stop)
-
-
 def _share_out(task: Callable[[str], Any], keys: list[str], fork: bool) -> Iterator[dict[str, Any]]:
     """Yields {key: task(key)} as they get done, by a fork for each core or torchrun's processes."""
     if fork and keys:
@@ -189,7 +178,7 @@ def _share_out(task: Callable[[str], Any], keys: list[str], fork: bool) -> Itera
             batch_size=None,
             collate_fn=lambda key: {key: task(cast(str, key))},
             num_workers=min(len(keys), _cores()),
-            worker_init_fn=_stop_quietly,
+            worker_init_fn=utils.stop_quietly,
             multiprocessing_context="fork",
         )
         return

@@ -24,6 +24,7 @@ import utils
 from backends import Cpu, Cuda, merged, plan, replay
 from check_device import interrupted_and_resumed
 from model_search import calibrate
+from runtime.resuming import load_tensors
 from runtime.run_folder import read_history
 from runtime.spaces import DARTS, NB201
 from runtime.training import Backend, Work
@@ -143,7 +144,7 @@ def test_the_merged_pass_with_other_numbers_of_nodes(nodes):
 def trained(shared):
     """A fully trained supernet, and photographs."""
     net = model_search.Network201(16, 10, 5)
-    net.load_state_dict(utils.load_tensors(shared / "data/nb201_supernet_cifar10.pt"))
+    net.load_state_dict(load_tensors(shared / "data/nb201_supernet_cifar10.pt"))
     flags = SearchFlags.resolve({"dataset": shared / "data/imagenette_mini", "max_images": 20})
     images = load_data(flags, CPU, "nb201", 0.8).splits["train"]
     return net, next(images.batches([torch.arange(8)]))[0]

@@ -16,8 +16,8 @@ import checkpoints
 import evaluate
 import genotypes
 import model
-import utils
 from runtime.batches import normalise
+from runtime.resuming import load_tensors
 from support import ROOT, SEARCH, TRAIN, refusal, weights
 from train_final import train
 from train_search import search
@@ -86,7 +86,7 @@ def test_a_darts_checkpoint_scores_what_its_authors_network_does(shared, cifar):
     arch = str(shared / "data" / arch)
     top1 = evaluate.evaluate(weights=file, arch=arch, dataset=cifar)["top1"]
     assert top1 == pytest.approx(66.83, abs=2.5)  # theirs is on ten times as many images
-    state, bare = utils.load_tensors(file), checkpoints.load(file, arch)
+    state, bare = load_tensors(file), checkpoints.load(file, arch)
     prefixed = {f"module.{key}": x for key, x in state.items()}
     for content in prefixed, {"epoch": 9, "state_dict": prefixed, "best_acc_top1": np.float64(1)}:
         torch.save(content, "other.pth.tar", _use_new_zipfile_serialization=False)
