@@ -148,9 +148,8 @@ def _infer(weights: dict[str, Tensor], cell: genotypes.Cell, path: Path) -> tupl
     if channels != 3:
         raise UserError(f"{path} is for {channels} channels, and does not give their normalisation")
     shape, zoom, resize = ((3, 224, 224), ZOOM, "crop") if imagenet else ((3, 32, 32), 1, "stretch")
-    return Blueprint(str(cell), width, depth, imagenet), Spec(
-        [*map(str, names)], shape, mean, std, zoom, scale="bytes", resize=resize
-    )
+    spec = Spec([*map(str, names)], shape, mean, std, zoom, scale="bytes", resize=resize)
+    return Blueprint(str(cell), width, depth, imagenet), spec
 
 
 def _fill(net: nn.Module, weights: dict[str, Tensor], path: Path) -> None:

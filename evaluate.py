@@ -125,9 +125,8 @@ def _held_out(trained: Classifier, flags: DataFlags) -> Catalog:
         raise UserError(f"the network was trained on all of the images in {flags.dataset}")
     if len(fresh) < len(test):
         found.left_out.append(f"{len(test) - len(fresh):,} that the network was trained on")
-    return datasets.limited(
-        replace(found, splits={"test": fresh}), None if own else flags.max_images
-    )
+    found = replace(found, splits={"test": fresh})
+    return found if own else datasets.limited(found, flags.max_images)
 
 
 def _own_splits(trained: Classifier, flags: DataFlags) -> Catalog | None:
@@ -152,23 +151,28 @@ def _own_splits(trained: Classifier, flags: DataFlags) -> Catalog | None:
     return datasets.limited(found, flags.max_images)
 
 
+def _outputs_for(classes: list[str], trained: Classifier, dataset: Any) -> np.ndarray | None:
+    """The network's output for each of these classes, or None where their order must decide."""
+    known = trained.spec.classes
+    places = naming.places(classes, known)
+    if min(places) >= 0:
+        return np.array(places)
+    if not isinstance(dataset, str) and set(classes) <= set(map(str, range(len(known)))):
+        return np.array(classes, int)  # a Dataset without names
+    if trained.data:  # others' files have no class names
+        unknown = classes[places.index(-1)]
+        raise UserError(f"class {unknown!r} of {dataset} is not one of the network's")
+    if len(classes) != len(known):
+        raise UserError(f"{dataset} has {len(classes)} classes, the network {len(known)}")
+    return None
+
+
 def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.device) -> Any:
     flags = _data_flags(trained, given)
     found = _held_out(trained, flags)
-    test, spec = found.splits["test"], trained.spec
-    places, count = naming.places(found.classes, spec.classes), len(spec.classes)
-    if not (unknown := [name for name, n in zip(found.classes, places, strict=True) if n < 0]):
-        test.labels = np.array(places)[test.labels]
-    elif not isinstance(flags.dataset, str) and all(
-        x in map(str, range(count)) for x in found.classes
-    ):
-        test.labels, unknown = np.array(found.classes, int)[test.labels], []  # it has no names
-    elif trained.data:  # others' files have no class names, so there the order decides
-        raise UserError(f"class {unknown[0]!r} of {flags.dataset} is not one of the network's")
-    elif len(found.classes) != count:
-        counts = f"{len(found.classes)} classes, the network {count}"
-        raise UserError(f"{flags.dataset} has {counts}")
-    classes = found.classes if unknown else spec.classes
+    test, spec, classes = found.splits["test"], trained.spec, found.classes
+    if (outputs := _outputs_for(classes, trained, flags.dataset)) is not None:
+        test.labels, classes = outputs[test.labels], spec.classes
     say(f"testing on {len(test):,} images of {flags.dataset}, on {device}")
     summary.of(found)
     if not found.spec:  # a run's own split was checked when it began
@@ -178,20 +182,21 @@ def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.
     workers = 0 if workers is None and not trained.blueprint.imagenet else workers
     images = image_stream.Stream(test, spec, device, workers)
     backend = backend_for(trained.net, Work(device, spec.shape, trains=False))
-    outcomes = testing.outcomes(backend, images, flags.eval_batch_size)
+    return _figures(testing.outcomes(backend, images, flags.eval_batch_size), classes, test.groups)
+
+
+def _figures(outcomes: testing.Outcomes, classes: list[str], groups: np.ndarray) -> dict[str, Any]:
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (outcomes.labels, outcomes.predicted), 1)
     per_class = {classes[n]: value for n, value in outcomes.per_class().items()}
     hits, evenly = outcomes.labels == outcomes.predicted, 1 / confusion.sum(1)[outcomes.labels]
-    figures = outcomes.top(len(classes), test.groups)
+    figures = outcomes.top(len(classes), groups)
     figures |= {"balanced": outcomes.balanced(), "per_class": per_class}
-    figures["balanced_interval"] = testing.interval(hits, test.groups, evenly)
-    figures["per_class_interval"] = {
-        classes[n]: testing.interval(
-            *(x[outcomes.labels == n] for x in (hits, test.groups, evenly))
-        )
-        for n in np.unique(outcomes.labels)
-    }
+    figures["balanced_interval"] = testing.interval(hits, groups, evenly)
+    figures["per_class_interval"] = intervals = {}
+    for n in np.unique(outcomes.labels):
+        its = outcomes.labels == n
+        intervals[classes[n]] = testing.interval(hits[its], groups[its], evenly[its])
     return figures | {"classes": classes, "confusion": confusion.tolist()}
 
 
@@ -267,9 +272,9 @@ def _lines(result: dict[str, Any]) -> list[str]:
         lines.append(f"latency of the export: {result['onnx_latency']:.3g} ms, in ONNX Runtime")
     for file, name in result.get("predictions", {}).items():
         lines.append(f"{file}: {name} ({100 * result['confidences'][file]:.0f} %)")
-    lines += [
-        f"top-{k}: {utils.accuracy(result, f'top{k}')}" for k in (1, 5) if f"top{k}" in result
-    ]
+    for k in 1, 5:
+        if f"top{k}" in result:
+            lines.append(f"top-{k}: {utils.accuracy(result, f'top{k}')}")
     if per_class := result.get("per_class"):
         weakest = sorted(per_class, key=per_class.get)[:20]
         which = "by class" if len(weakest) == len(per_class) else "the 20 weakest classes"

@@ -52,25 +52,30 @@ def _parser() -> Parser:
     return parser
 
 
-def _start(argv: list[str], folder: Path | None = None, device: Settings | None = None) -> None:
-    args, rest = _parser().parse_known_args(argv)
+def _check(args: Any, rest: list[str]) -> None:
     if not args.name:
         raise UserError(f"name one of {', '.join(PLANS)}")
-    if args.name not in ("ranking", "benchmark") and (args.name == "custom") != bool(args.settings):
-        raise UserError("custom needs --settings, which only ranking and benchmark take too")
-    if (args.name == "compare") != bool(args.arch) or (
-        args.params is not None and not (args.arch and args.params > 0)
-    ):
-        raise UserError("compare needs --arch; it alone takes that, and a --params above 0")
-    seeded = any(word.partition("=")[0] == "--seed" for word in rest)
-    if (
-        seeded
-        or min(
-            *args.seeds or [0], (1 if args.repeats is None else args.repeats) - 1, args.sample - 2
-        )
-        < 0
-    ):
-        raise UserError("use --seeds of 0 or more, --repeats of 1 or more, --sample of 2 or more")
+    if args.name == "custom" and not args.settings:
+        raise UserError("custom needs --settings")
+    if args.settings and args.name not in ("custom", "ranking", "benchmark"):
+        raise UserError("only custom, ranking and benchmark take --settings")
+    if args.name == "compare" and not args.arch:
+        raise UserError("compare needs --arch")
+    if args.name != "compare" and (args.arch or args.params is not None):
+        raise UserError("only compare takes --arch and --params")
+    if args.params is not None and not args.params > 0:
+        raise UserError(f"--params must be above 0, not {args.params}")
+    if any(word.partition("=")[0] == "--seed" for word in rest):
+        raise UserError("the experiment sets each run's --seed: use --seeds")
+    lowest = {"seeds": min(args.seeds or [0]), "repeats": args.repeats, "sample": args.sample}
+    for name, least in ("seeds", 0), ("repeats", 1), ("sample", 2):
+        if lowest[name] is not None and lowest[name] < least:
+            raise UserError(f"--{name} must be at least {least}, not {lowest[name]}")
+
+
+def _start(argv: list[str], folder: Path | None = None, device: Settings | None = None) -> None:
+    args, rest = _parser().parse_known_args(argv)
+    _check(args, rest)
     if args.name == "benchmark":
         return benchmark.run(args, rest, _folder(args))
     args.resume = args.resume or folder
@@ -85,11 +90,13 @@ def _folder(args: Any) -> Path:
 def _resume(folder: Path, more: list[str], device: Settings) -> None:
     before = utils.read_json(folder / "experiment.json")
     args = _parser().parse_known_args(before["arguments"])[0]
+    if more[:1] == [args.name]:  # the whole command has been given again
+        more = more[1:]
     # Relative paths start where it began or, if that has been renamed, as far from its folder.
     directory = Path(before["directory"])
     moved = folder / os.path.relpath(directory, directory / _folder(args))
     with contextlib.chdir(next(path for path in (directory, moved, Path()) if path.is_dir())):
-        _start([*before["arguments"], *more[more[:1] == [args.name] :]], folder, device)
+        _start([*before["arguments"], *more], folder, device)
 
 
 def _with_lone_flags_quoted(argv: Sequence[str]) -> list[str]:

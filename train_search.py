@@ -265,11 +265,16 @@ class SearchFlags(RunFlags):
 
     def extra(self) -> str | None:
         """The first setting that goes beyond the papers' search."""
-        beyond = {"algo": self.algo not in evolution.ALGORITHMS, "preset": self.preset == "authors"}
-        beyond["fitness"] = self.fitness != "supernet"
-        beyond["objectives"] = not set() < set(self.objectives) <= {"accuracy", "novelty"}
+        if self.algo not in evolution.ALGORITHMS:
+            return "algo"
+        if self.preset == "authors":
+            return "preset"
+        if self.fitness != "supernet":
+            return "fitness"
+        if not self.objectives or set(self.objectives) - {"accuracy", "novelty"}:
+            return "objectives"
         names = "race max_params max_madds max_queries start_from minutes finalists table".split()
-        return next((x for x in (*beyond, *names) if beyond.get(x, getattr(self, x))), None)
+        return next((name for name in names if getattr(self, name)), None)
 
     @property
     def needs_images(self) -> bool:

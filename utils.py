@@ -69,10 +69,10 @@ def millions(count: float) -> str:
 
 
 def accuracy(figures: dict[str, Any], name: str) -> str:
-    ends = figures.get(f"{name}_interval")
-    return f"{figures[name]:.2f} %" + (
-        " (95 % interval {:.1f} to {:.1f})".format(*ends) if ends else ""
-    )
+    text = f"{figures[name]:.2f} %"
+    if ends := figures.get(f"{name}_interval"):
+        text += " (95 % interval {:.1f} to {:.1f})".format(*ends)
+    return text
 
 
 def first_line(error: Exception) -> str:

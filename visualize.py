@@ -140,7 +140,7 @@ def draw_search(history: _Records, path: str | Path) -> None:
     fitness = list(map(_fitnesses, populations))
     figure = _figure(9, 3.2)
     left, right = figure.subplots(1, 2)
-    best, mean = [*map(max, fitness)], [*map(np.mean, fitness)]
+    best, mean = [max(x) for x in fitness], [sum(x) / len(x) for x in fitness]
     _plot(left, "generation", "fitness", {"best": best, "mean": mean})
     diversity = list(map(_diversity, populations))
     _plot(right, "generation", "diversity (mean dissimilarity)", {"": diversity})

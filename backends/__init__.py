@@ -57,10 +57,8 @@ def _failures(kind: type[Cpu], net: nn.Module, work: Work) -> set[str]:
 
 def _fault(kind: type[Cpu], net: nn.Module, work: Work) -> str | None:
     """All processes must take the same path, so a fault in one counts for all."""
-    faults = (
-        check.fault(kind, *one) for one in probes.of(net.to(work.device), work, {*kind.PARTS})
-    )
-    fault = next(filter(None, faults), None)
+    tried = probes.of(net.to(work.device), work, {*kind.PARTS})
+    fault = next(filter(None, (check.fault(kind, *one) for one in tried)), None)
     # Reading the sum also raises if the fault has left the GPU unusable.
     if utils.total(torch.tensor(float(fault is not None), device=work.device)):
         return fault or "in another process"

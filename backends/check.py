@@ -96,8 +96,9 @@ def _on_trial(net: nn.Module, work: Work) -> Iterator[None]:
     shifts = [bn.bias for bn in net.modules() if isinstance(bn, nn.BatchNorm2d) and bn.affine]
     changed, was_training = [*shifts, *net.buffers()], net.training
     saved = [x.detach().clone() for x in changed]
-    for shift in shifts if work.trains else []:
-        shift.detach().fill_(1)
+    if work.trains:
+        for shift in shifts:
+            shift.detach().fill_(1)
     try:
         yield
     finally:

@@ -84,7 +84,9 @@ class Cpu(Backend):
 
     def in_use(self) -> list[str]:
         in_c = self.work.device.type == "cpu" and self.work.dtype == torch.float32
-        return ["channels last"] + ["C kernels"] * (in_c and kernels.available())
+        if in_c and kernels.available():
+            return ["channels last", "C kernels"]
+        return ["channels last"]
 
     @classmethod
     def report_loss(cls, part: str, why: str) -> None:
@@ -111,10 +113,9 @@ def _code_of_step(learner: Learner) -> list[Any]:
     """The classes and functions that a step runs, beside the network's."""
     optimizer, owner = learner.optimizer, getattr(learner.loss, "__self__", None)
     code = [type(learner), learner.loss, getattr(owner, "cross_entropy", Learner)]
-    code += [] if type(optimizer) is torch.optim.SGD else [optimizer]
-    code += [
-        vars(learner)[name] for name in ("step", "backward", "update") if name in vars(learner)
-    ]
+    if type(optimizer) is not torch.optim.SGD:
+        code.append(optimizer)
+    code += [x for name, x in vars(learner).items() if name in ("step", "backward", "update")]
     code += [*optimizer._optimizer_step_pre_hooks.values()]
     code += [*optimizer._optimizer_step_post_hooks.values()]
     for p in learner.parameters:

@@ -28,7 +28,8 @@ def _library(narrow: bool = False) -> ctypes.CDLL | None:
     # Built anew by each process, in a second or two: a cached build could meet another processor.
     compiler, source = os.environ.get("CC", "cc"), Path(__file__).with_name("kernels.c")
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-    flags += ["-DNARROW"] * narrow
+    if narrow:
+        flags.append("-DNARROW")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built = f"{folder}/kernels.so"
         try:

@@ -68,9 +68,8 @@ def of(net: nn.Module, work: Work, parts: set[str]) -> Iterator[tuple[nn.Module,
 def _parts(net: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
     for cell, its in plan.plans(net).items():
         edited = (op for op in its.ops if not _is_whole(op.module))
-        pruned = copy.deepcopy(
-            cell, {id(op.module): Nothing(its.stride(op.source)) for op in edited}
-        )
+        stand_ins = {id(op.module): Nothing(its.stride(op.source)) for op in edited}
+        pruned = copy.deepcopy(cell, memo=stand_ins)
         edges: list[Any] = [x for x in cell.modules() if isinstance(x, MixedOp)]
         yield pruned, (len(edges), len(next(edges[0].children())))
     for module in net.modules():

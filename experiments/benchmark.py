@@ -56,10 +56,9 @@ def _rows(args: Any, given: Settings) -> dict[str, Settings]:
     if args.settings:
         rows = (rows if args.algos else {}) | series.custom_rows(args.settings)
     for label, row in rows.items():
-        usual = (
-            {} if (given | row).get("algo") in algorithms.ALGORITHMS else {"pop_size": _POPULATION}
-        )
-        rows[label] = usual | given | row
+        rows[label] = given | row
+        if rows[label].get("algo") not in algorithms.ALGORITHMS:  # those have their own defaults
+            rows[label].setdefault("pop_size", _POPULATION)
     return rows
 
 

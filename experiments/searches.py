@@ -108,9 +108,8 @@ class Searches(series.Experiment):
 
     def _minutes(self, label: str, seed: int) -> dict[str, float]:
         history = read_history(self.path(label, seed))
-        return {
-            "search (min)": sum(x["train_seconds"] + x["fitness_seconds"] for x in history) / 60
-        }
+        seconds = sum(line["train_seconds"] + line["fitness_seconds"] for line in history)
+        return {"search (min)": seconds / 60}
 
     def _train(self, label: str, found: Settings, folder: Path, seed: int) -> dict[str, float]:
         """It is tested on the images that the row's searches have held out."""
@@ -123,8 +122,9 @@ class Searches(series.Experiment):
         return {"trained top1": result["top1"], "params (M)": result["params"] / 1e6}
 
     def measure(self) -> None:
-        special = self.args.name in ("evnas_protocol", "nevonas_front", "ranking")
-        getattr(self, self.args.name if special else "sweep")()
+        special = {"evnas_protocol": self.evnas_protocol, "nevonas_front": self.nevonas_front}
+        special["ranking"] = self.ranking
+        special.get(self.args.name, self.sweep)()
 
     def sweep(self) -> None:
         for seed in self.seeds:
@@ -143,19 +143,16 @@ class Searches(series.Experiment):
         found = {seed: self._search(label, seed) for seed in self.seeds}
         for seed, result in found.items():
             figures = self._train(label, result, self.path(label, seed) / "trained", seed)
-            self.record(
-                f"search {seed}", seed, result["genotype"], figures | self._minutes(label, seed)
-            )
+            figures |= self._minutes(label, seed)
+            self.record(f"search {seed}", seed, result["genotype"], figures)
         best = max(self.runs, key=lambda run: run["trained top1"])
         earlier = (utils.read_json(path)["arch"] for path in self.folder.glob("best/*/config.json"))
         # An added seed may have found a better cell than the one whose trainings are in best/.
         name = "best" if {*earlier} <= {best["cell"]} else f"best-of-seed{best['seed']}"
-        for seed in range(
-            max(self.seeds) + 1, max(self.seeds) + 1 + (self.args.repeats or 10)
-        ):  # all new
-            figures = self._train(
-                label, found[best["seed"]], self.folder / name / f"seed{seed}", seed
-            )
+        first_new = max(self.seeds) + 1
+        for seed in range(first_new, first_new + (self.args.repeats or 10)):
+            folder = self.folder / name / f"seed{seed}"
+            figures = self._train(label, found[best["seed"]], folder, seed)
             self.record(f"{best['label']}, trained again", seed, best["cell"], figures)
 
     def nevonas_front(self) -> None:

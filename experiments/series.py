@@ -55,7 +55,7 @@ def quoted_flags(kind: type[RunFlags], text: str, option: str) -> Settings:
         raise UserError(
             f"{option} {text.strip()} leaves a quote open: put a word with ' in double quotes"
         ) from None
-    for name in sorted(settings.keys() & {"seed", "save", "resume", "arch"}):
+    if name := min(settings.keys() & {"seed", "save", "resume", "arch"}, default=None):
         hint = "; use --seeds" if name == "seed" else ""
         raise UserError(f"{option} cannot have --{name}, which the experiment sets{hint}")
     return settings
@@ -125,10 +125,8 @@ class Experiment:
     def settings(self, label: str, seed: int) -> Settings:
         """Of a row's run. It takes the splits of an earlier one on its data, if there is one."""
         row = self.rows[label]
-        alike = [
-            x for x in (label, *self.rows) if self.rows[x].get("dataset") == row.get("dataset")
-        ]
-        earlier = [path for other in alike for path in self._earlier_of(other)]
+        alike = [x for x in self.rows if self.rows[x].get("dataset") == row.get("dataset")]
+        earlier = [path for other in (label, *alike) for path in self._earlier_of(other)]
         return row | {"seed": seed} | ({"splits_of": earlier[0]} if earlier else {})
 
     def once(self, run: Callable[..., Settings], folder: Path, settings: Settings) -> Settings:
@@ -138,7 +136,8 @@ class Experiment:
         say(f"== {folder}")
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "log.txt").open("a", 1, "utf-8") as log:
-            output, self.has_run = log if self.has_run else _Both(log, sys.stdout), True
+            output = log if self.has_run else _Both(log, sys.stdout)
+            self.has_run = True
             with contextlib.redirect_stdout(output):
                 return run(**settings | self.device, save=str(folder), resume=str(folder))
 
@@ -187,13 +186,10 @@ class Experiment:
     def _write_table(self) -> str:
         """As far as the runs have come."""
         formats.write_csv(self.folder / "runs.csv", self.runs)
-        names = [name for run in self.runs for name in (run["label"], *run)]
-        legend = "".join(
-            f"\n- {markdown(x)}: {_LEGEND[x]}" for x in dict.fromkeys(names) if x in _LEGEND
-        )
-        table = f"{tabulate(self.figures)}{legend}\n" + "".join(
-            f"\n{line}\n" for line in self.remarks
-        )
+        names = dict.fromkeys(name for run in self.runs for name in (run["label"], *run))
+        legend = "".join(f"\n- {markdown(x)}: {_LEGEND[x]}" for x in names if x in _LEGEND)
+        remarks = "".join(f"\n{line}\n" for line in self.remarks)
+        table = f"{tabulate(self.figures)}{legend}\n{remarks}"
         utils.write_atomically(self.folder / "table.md", table.encode())
         return table
 

@@ -104,10 +104,9 @@ def of(found: Found, where: object, to_test: bool = False) -> Catalog:
         if len(names) != len(labels[side]) or not len(names):
             counts = f"{len(names)} images and {len(labels[side])} labels"
             raise UserError(f"{where}: its {side} split has {counts}")
-        for value in sorted(set(labels[side]) - set(values), key=str):
-            raise UserError(
-                f"{where}: class {name(value)!r} is in the {side} split but not in train"
-            )
+        if unknown := set(labels[side]) - set(values):
+            first = name(min(unknown, key=str))
+            raise UserError(f"{where}: class {first!r} is in the {side} split but not in train")
         among = np.asarray(found.groups.get(split, [""] * len(names)), str).astype(object)
         if len(among) != len(names):
             raise UserError(f"{where} needs one group for each {side} image, and has {len(among)}")

@@ -90,12 +90,11 @@ def _splits_of_classes(root: Folder) -> _Splits:
         known = set(splits.get("train", ([], []))[1])
         inner = _unwrapped(folder, known)
         names = [one.name for one in inner.filled]
-        unsorted = known and len(names) < 2 and known.isdisjoint(names)
+        flat = len(names) < 2 and known.isdisjoint(names)  # it has no folders of classes
+        unsorted = flat and known  # unlike train/
         if annotations := folder.ending("_annotations.txt"):
             splits[split] = labels.annotated(folder, annotations[0])
-        elif (unsorted or not (known or names[1:])) and (
-            listed := tables.read_inside(folder, split)
-        ):
+        elif flat and (listed := tables.read_inside(folder, split)):
             splits |= listed
         elif unsorted and split == "val" and not tables.label_some(root, folder):
             raise UserError(
@@ -164,9 +163,8 @@ def read(path: Path, memory: float, scale: str | None, asked: str | None) -> Fou
         names = [name for _, names in splits.values() for name in names]
         classes = [by_layout.get(image, "") for image in images]
         by_class = len({*zip(classes, names, strict=True)}) == len({*classes}) == len({*names})
-        if each := groups.by_folder(
-            root.names(images), classes if by_class else names, bool(asked)
-        ):
+        folder_names = classes if by_class else names
+        if each := groups.by_folder(root.names(images), folder_names, bool(asked)):
             reading.group_of = dict(zip(images, each, strict=True))
             reading.notes.append("groups: the subfolders")
     found = listed(root, splits)

@@ -49,9 +49,8 @@ class _Reader(Dataset[tuple[Tensor, int]]):
             torch.default_generator.manual_seed(seed)
             like = torch.empty(height, width, device="meta")
             aspect = 1 if self.spec.resize == "crop" else width / height  # as the test stretches it
-            return v2.RandomResizedCrop.get_params(
-                like, (0.08, 1), (aspect * 3 / 4, aspect * 4 / 3)
-            )
+            aspects = aspect * 3 / 4, aspect * 4 / 3
+            return v2.RandomResizedCrop.get_params(like, (0.08, 1), aspects)
 
         def share(height: int, width: int) -> float:
             if min(height, width) < 2 * min(sides):
@@ -60,9 +59,8 @@ class _Reader(Dataset[tuple[Tensor, int]]):
 
         ops, (channels, *sides) = v2.functional, self.spec.shape
         if augmentation.crop:
-            image = image_files.read(
-                self.source, n, self.spec.flatten, share if self.spec.draft else None
-            )
+            detail = share if self.spec.draft else None
+            image = image_files.read(self.source, n, self.spec.flatten, detail)
             image = ops.resized_crop(image, *box(*image.shape[1:]), sides)
         else:
             torch.default_generator.manual_seed(seed)
@@ -204,10 +202,8 @@ def load(flags: Any, device: torch.device, use: Use) -> Data:
         name: Stream(images, spec, device, flags.workers) for name, images in found.splits.items()
     }
     labels = [found.splits[split].labels for split in sorted(found.splits)]
-    examples = reading.examples(found.splits["train"], flatten)
-    fingerprint = datasets.fingerprint(
-        found, itertools.chain(labels, (x.numpy() for x in examples))
-    )
+    examples = (x.numpy() for x in reading.examples(found.splits["train"], flatten))
+    fingerprint = datasets.fingerprint(found, itertools.chain(labels, examples))
     seen = reading.seen_in_training(found, flags, use, spec)
     return Data(spec, splits, replace(found, spec=asdict(spec)), fingerprint, spec.shape, seen)
 
@@ -221,11 +217,8 @@ def measured(found: Catalog, flags: Any, channels: int | None, flatten: bool) ->
     """Photographs get ImageNet's normalisation, and other images their own."""
     train, side = found.splits["train"], flags.image_size or 224
     from_files = isinstance(train.origin, Path)
-    shape = (
-        channels or (3 if from_files else len(image_files.read(train, 0, flatten))),
-        side,
-        side,
-    )
+    channels = channels or (3 if from_files else len(image_files.read(train, 0, flatten)))
+    shape = channels, side, side
     resize = flags.resize or ("crop" if splitting.is_published(found, flags) else "stretch")
     mean, std = datasets.NORMALISATION["darts", "imagenet"]
     zoom = ZOOM if resize == "crop" else 1.0

@@ -128,10 +128,8 @@ class Earlier:
         if not spec:
             return None
         named = set(found.classes) <= set(spec["classes"]) and not "".join(found.classes).isdigit()
-        ours = found.splits["train"].digests.values()
-        shared = self.splits and not {*self.splits.splits["train"].digests.values()}.isdisjoint(
-            ours
-        )
+        ours = set(found.splits["train"].digests.values())
+        shared = self.splits and ours.intersection(self.splits.splits["train"].digests.values())
         return spec.get("mirrors") if named or shared else None
 
     def keeping_sides(self, found: Catalog) -> Catalog:

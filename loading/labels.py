@@ -203,11 +203,9 @@ def _meaning_of_folders(pairs: list[tuple[str, str]]) -> dict[str, str] | None:
 def refuse_workbooks(folder: tree.Folder, any_name: bool) -> None:
     """Those that seem to hold the classes or the groups."""
     for path in folder.ending(".xlsx", ".xls", ".xlsm", ".ods", ".numbers"):
-        needed = (
-            tables.names_labels(path) or groups.usual([path.stem]) or "meta" in path.stem.lower()
-        )
+        of_groups = groups.usual([path.stem]) or "meta" in path.stem.lower()
         saved = path.with_suffix(".csv").exists() or path.name.startswith("~$")
-        if (needed or any_name) and not saved:
+        if (tables.names_labels(path) or of_groups or any_name) and not saved:
             raise UserError(f"{path} is a workbook: save it beside itself as CSV UTF-8")
     if len(folder.filled) == 1:
         refuse_workbooks(folder.filled[0], any_name)

@@ -75,16 +75,14 @@ def known_by(images: Source, classes: list[str], flatten: bool) -> Seen:
         "seen": digests,
         "seen_originals": originals,
         "seen_sketches": _sketches(images, flatten),
+        "seen_classes": np.array(list(map(zlib.crc32, keys)))[images.labels],
     }
-    known["seen_classes"] = np.array(list(map(zlib.crc32, keys)))[images.labels]
     return {name: torch.from_numpy(x) for name, x in known.items()}
 
 
 def together(parts: Sequence[Seen]) -> Seen:
-    names = {name for part in parts for name in part}
-    return {
-        name: torch.cat([part[name] for part in parts if name in part]) for name in sorted(names)
-    }
+    names = sorted({name for part in parts for name in part})
+    return {name: torch.cat([part[name] for part in parts if name in part]) for name in names}
 
 
 def linked(keys: Iterable[Sequence[Any]], pairs: Iterable[Sequence[int]] = ()) -> np.ndarray:
@@ -126,17 +124,23 @@ def hold_out(unit: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.nda
     classes_in: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
     for one, label in zip(unit.tolist(), labels.tolist(), strict=True):
         classes_in[one][label] += 1
-    total, goal, held, chosen = np.bincount(labels).tolist(), wanted.tolist(), [0] * len(wanted), []
-    size = {one: counts.total() for one, counts in classes_in.items()}.__getitem__
-    for last_resort in False, True:
-        for one in sorted(classes_in, key=size) if last_resort else list(classes_in):
-            counts = classes_in[one].items()
-            gain = sum(abs(goal[c] - held[c]) - abs(goal[c] - held[c] - n) for c, n in counts)
-            needed = any(not held[c] for c, _ in counts) if last_resort else gain > 0
-            if needed and all(held[c] + n < total[c] for c, n in counts):
-                chosen.append(one)
-                for label, count in classes_in.pop(one).items():
-                    held[label] += count
+    total, goal = np.bincount(labels).tolist(), wanted.tolist()
+    held, chosen = [0] * len(goal), []
+
+    def take_if_it_can_be_spared(one: int) -> None:
+        if all(held[c] + n < total[c] for c, n in classes_in[one].items()):
+            chosen.append(one)
+            for label, count in classes_in.pop(one).items():
+                held[label] += count
+
+    for one, counts in list(classes_in.items()):
+        gain = sum(abs(goal[c] - held[c]) - abs(goal[c] - held[c] - n) for c, n in counts.items())
+        if gain > 0:
+            take_if_it_can_be_spared(one)
+    # A class that still has none gets its smallest unit, however far that is from its goal.
+    for one in sorted(classes_in, key=lambda one: classes_in[one].total()):
+        if any(not held[label] for label in classes_in[one]):
+            take_if_it_can_be_spared(one)
     return np.isin(unit, chosen)
 
 

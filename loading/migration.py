@@ -101,8 +101,12 @@ class ReleasedRun(Run):
         return replace(found, listing=today.listing if today else "").within(None)
 
 
+def _as_in_0_3(settings: Settings) -> bool:
+    return settings["data_rules"] == "0.3" and settings["legacy"] == "none"
+
+
 def _listed(flags: DataFlags, settings: Settings) -> Catalog:
-    as_in_0_3 = settings["data_rules"] == "0.3" and settings["legacy"] == "none"
+    as_in_0_3 = _as_in_0_3(settings)
     asked = settings["groups"] if as_in_0_3 else None
     if flags.named_set:
         return catalogs.read(flags)
@@ -134,7 +138,7 @@ def _files(path: Path, rules: Reading) -> Found:
 def _drawn(found: Catalog, flags: DataFlags, settings: Settings) -> Catalog:
     on_disk = isinstance(flags.dataset, str) and not flags.named_set
     by_name = on_disk and settings["legacy"] == "none"
-    whole = not flags.named_set and (settings["data_rules"], settings["legacy"]) == ("0.3", "none")
+    whole = not flags.named_set and _as_in_0_3(settings)
 
     def hold_out(found: Catalog, split: str, portion: float, stable: bool, rest: bool) -> Catalog:
         """The first `portion` of each class or, with `rest`, the others."""
@@ -181,9 +185,8 @@ def _decoded(found: Catalog, flags: DataFlags, settings: Settings) -> tuple[Cata
     content: Any = (x.numpy() for x in reading.examples(train, flatten=True))
     channels, side = settings.get("in_channels"), settings["image_size"]
     if settings["script"] == "train_imagenet":
-        streamed = SimpleNamespace(
-            image_size=side, resize="crop", draft=settings.get("draft", False)
-        )
+        streamed = SimpleNamespace(image_size=side, resize="crop")
+        streamed.draft = settings.get("draft", False)
         spec = image_stream.measured(found, streamed, channels, flatten=True)
     else:
         chooses_network = settings.get("final_network") == "any" and settings["finalists"] > 0
@@ -192,13 +195,12 @@ def _decoded(found: Catalog, flags: DataFlags, settings: Settings) -> tuple[Cata
         sides = reading.sides_for([shape[1:] for shape in shapes], side, limit, "crop")
         spec = Spec(found.classes, (channels or max(shapes)[0], *sides), [], [], **_DECODING)
         pixels = reading.decode(found, spec, not channels, catalogs.memory_for_images())
-        if not flags.named_set and (settings["data_rules"], settings["legacy"]) == ("0.3", "none"):
+        if not flags.named_set and _as_in_0_3(settings):
             _leave_out_repeats(found, pixels)
         spec.shape = tuple(pixels["train"].shape[1:])
         spec.mean, spec.std = datasets.measure(pixels["train"])
-        spec.scale = found.scale or scales.of_decoded(
-            pixels["train"], isinstance(train.origin, Path)
-        )
+        from_files = isinstance(train.origin, Path)
+        spec.scale = found.scale or scales.of_decoded(pixels["train"], from_files)
         content = [pixels[split].numpy() for split in counted if split != "test" or not searches]
     numbers = (found.splits[split].labels for split in counted)
     fingerprint = datasets.fingerprint(found, itertools.chain(numbers, content))
@@ -214,10 +216,8 @@ def _leave_out_repeats(found: Catalog, pixels: dict[str, Tensor]) -> None:
         fresh = np.array([digest not in earlier for digest in digests])
         earlier.update(digests)
         if split in found.drawn and fresh.any():
-            found.splits[split], pixels[split] = (
-                found.splits[split].subset(fresh),
-                pixels[split][fresh],
-            )
+            found.splits[split] = found.splits[split].subset(fresh)
+            pixels[split] = pixels[split][fresh]
 
 
 class _TablesOf03(labels.Tables):

@@ -63,7 +63,8 @@ def split_of(name: str, alone: bool = False) -> str | None:
         for word in words(name)
         if not re.fullmatch(_FILLER, word)
     }
-    meanings -= set() if alone else {None}
+    if not alone:
+        meanings.discard(None)
     return meanings.pop() if len(meanings) == 1 else None
 
 

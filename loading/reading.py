@@ -28,12 +28,8 @@ def load(flags: DataFlags, device: torch.device, use: Use) -> Data:
     spec = Spec(**found.spec) if found.spec else _planned(found, flags, use)
     sides = [x.shape[1:] for x in examples(found.splits["train"], spec.flatten)]
     final_sides = sides_for(sides, None, FINAL_SIDE, spec.resize)
-    if (
-        use.train_portion
-        and use.full_size
-        and not flags.image_size
-        and spec.shape[1:] != final_sides
-    ):
+    chooses_network = use.train_portion and use.full_size
+    if chooses_network and not flags.image_size and spec.shape[1:] != final_sides:
         raise UserError("that search shrank its images: choose among networks in a new one")
     may_widen = not (found.spec or use.channels)
     pixels = decode(found, spec, may_widen, catalogs.memory_for_images(device))
@@ -74,9 +70,8 @@ def _measured(spec: Spec, found: Catalog, train: Tensor, flags: DataFlags, use: 
     from_files = isinstance(found.splits["train"].origin, Path)
     scale = found.scale or scales.of_decoded(train, from_files)
     mean, std = datasets.normalisation(flags, use, train)
-    return keeping_scale(
-        replace(spec, shape=tuple(train.shape[1:]), mean=mean, std=std, scale=scale), found, use
-    )
+    spec = replace(spec, shape=tuple(train.shape[1:]), mean=mean, std=std, scale=scale)
+    return keeping_scale(spec, found, use)
 
 
 def keeping_scale(spec: Spec, found: Catalog, use: Use) -> Spec:
@@ -119,8 +114,8 @@ def seen_in_training(found: Catalog, flags: DataFlags, use: Use, spec: Spec) -> 
     """`Data.seen`. A search needs none."""
     parts = [(use.weights and use.weights.seen) or {"seen": torch.empty(0).long()}]
     if not (use.train_portion or splitting.is_published(found, flags)):
-        ours = [x for k, x in found.splits.items() if k == "train" or k == "val" in found.drawn]
-        parts += [leaks.known_by(images, found.classes, spec.flatten) for images in ours]
+        ours = ["train", "val"] if "val" in found.drawn else ["train"]
+        parts += [leaks.known_by(found.splits[x], found.classes, spec.flatten) for x in ours]
     return leaks.together(parts)
 
 

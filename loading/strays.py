@@ -28,7 +28,10 @@ def find(root: Folder) -> tuple[set[str], list[str]]:
 
 def _filled_by(folder: Folder, files: set[str]) -> Iterator[str]:
     for one in folder.filled:
-        yield from [str(one.path)] if files.issuperset(one.images) else _filled_by(one, files)
+        if files.issuperset(one.images):
+            yield str(one.path)
+        else:
+            yield from _filled_by(one, files)
 
 
 def _stem(path: str) -> str:

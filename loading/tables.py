@@ -123,9 +123,11 @@ def image_column(
 
 def header_of(path: Path, images: Images) -> tuple[list[str], list[formats.Line]]:
     """And the lines below it. Above it there may be a title; or there may be no header."""
-    lines = list(
-        itertools.dropwhile(lambda line: sum(map(bool, line[1])) < 2, formats.read_csv(path))
-    )
+
+    def is_title(line: formats.Line) -> bool:
+        return sum(map(bool, line[1])) < 2
+
+    lines = list(itertools.dropwhile(is_title, formats.read_csv(path)))
     first = lines[0][1] if lines else []
 
     def names_an_image(n: int, field: str) -> bool:

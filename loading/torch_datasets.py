@@ -47,9 +47,8 @@ def from_dataset(dataset: Any, verify: bool = True) -> Found:
     parts = {split: (found.origin[split].dataset, y) for split, (_, y) in found.splits.items()}
     if all(y.dtype.kind in "iu" and y.ndim == 1 and len(y) for _, y in parts.values()):
         numbers, found.classes = _by_name(parts, verify)
-        found.splits = {
-            split: (names, numbers[split]) for split, (names, _) in found.splits.items()
-        }
+        for split, (names, _) in found.splits.items():
+            found.splits[split] = names, numbers[split]
     found.notes = [f"labels: the Dataset's {'numbers' if found.classes is None else 'classes'}"]
     return found
 

@@ -15,9 +15,12 @@ RECIPE: dict[str, Any] = {
     "learning_rate": 0.05,
     "nesterov": True,
     "weight_decay": 5e-4,
+    "orthogonal": True,
+    "grad_clip": 0.0,
+    "label_smooth": 0.1,
+    "crop_padding": "edge",
+    "cutout": False,
 }
-RECIPE |= {"orthogonal": True, "grad_clip": 0.0, "label_smooth": 0.1, "crop_padding": "edge"}
-RECIPE |= {"cutout": False}
 PLAIN_CNN: dict[str, Any] = {
     "skeleton": "plain",
     "init_channels": 16,

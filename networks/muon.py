@@ -16,9 +16,8 @@ def orthogonalise(sgd: torch.optim.SGD, net: nn.Module) -> None:
     weights, so holding it fixed makes the learning rate the share by which they turn.
     """
     dense = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
-    sgd.register_step_pre_hook(
-        partial(turn, dense[1:])
-    )  # the first has too few inputs, or is fixed
+    # The first has too few inputs, or is fixed.
+    sgd.register_step_pre_hook(partial(turn, dense[1:]))
 
 
 def turn(layers: list[nn.Conv2d], sgd: torch.optim.SGD, *_: Any) -> None:

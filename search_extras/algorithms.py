@@ -69,9 +69,8 @@ class Cells:
     def __init__(self, shape: tuple[int, ...], primitives: list[str] | None) -> None:
         darts = len(shape) == 3
         self.derive = genotypes.derive if darts else genotypes.derive_201
-        self.primitives = primitives or (
-            genotypes.PRIMITIVES if darts else genotypes.PRIMITIVES_201
-        )
+        usual = genotypes.PRIMITIVES if darts else genotypes.PRIMITIVES_201
+        self.primitives = primitives or usual
         self.crossed, self.parsed = crossed, gaussian_process.parsed
 
     def read(self, genes: np.ndarray) -> Cell:
@@ -170,8 +169,10 @@ class Surrogate(Breeder):
     def _brood(self, parents: list[Cell]) -> list[Cell]:
         """Cells that have not been scored, unless the space has run out of them."""
         children, rng = {}, self.rng
-        for first, second in rng.integers(len(parents), size=(_BROOD, 2)) * rng.random((_BROOD, 1)):
-            child = self.space.crossed(parents[int(first)], parents[int(second)], rng)
+        # The parents are in order, and scaling a pair's places down favours the best.
+        pairs = rng.integers(len(parents), size=(_BROOD, 2)) * rng.random((_BROOD, 1))
+        for first, second in pairs.astype(int):
+            child = self.space.crossed(parents[first], parents[second], rng)
             for _ in range(rng.geometric(0.6)):
                 child = self.space.mutated(child, rng)
             children[str(child)] = child

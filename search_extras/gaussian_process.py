@@ -65,9 +65,8 @@ def _distances(cells: list[Items], count: int) -> np.ndarray:
         columns: dict[str, int] = {}
         places = [columns.setdefault(x, len(columns)) for items in lists for x in items]
         has = np.zeros((len(cells), len(columns)), np.float32)
-        np.add.at(
-            has, (np.repeat(np.arange(len(cells)), [*map(len, lists)]), np.array(places, int)), 1
-        )
+        owners = np.repeat(np.arange(len(cells)), [*map(len, lists)])
+        np.add.at(has, (owners, np.array(places, int)), 1)
         sizes = np.square(has).sum(1)
         squared = sizes[:, None] + sizes - 2 * has @ has.T
         views.append(squared / (squared[:count, :count].mean() + 1e-9))

@@ -29,9 +29,8 @@ def with_preset(given: Settings) -> Settings:
     if given["preset"] == "own":
         found = found | {"algo": "nevonas", "finalists": 24, "batch_size": 64, "train_portion": 0.8}
         keeps_skeleton = any(given.get(name) for name in (*_FINAL_SIZE, "table"))
-        found["final_network"] = given.get("final_network") or (
-            "papers" if keeps_skeleton else "any"
-        )
+        usual = "papers" if keeps_skeleton else "any"
+        found["final_network"] = given.get("final_network") or usual
         if found["final_network"] == "any" and given.get("finalists") != 0:
             found |= _of_whole_networks(given)
     return found | {k: x for k, x in given.items() if x is not None or k not in found}

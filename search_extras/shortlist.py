@@ -29,7 +29,8 @@ def function(cell: Cell) -> Hashable:
                 terms[target] += terms[source]
             else:
                 terms[target].append(f"{op}({sorted(terms[source])})")
-                layers += "pool" not in op
+                if "pool" not in op:
+                    layers += 1
         sums.append(sorted(sorted(terms[state]) for state in states))
     return str(sums), layers  # two equal terms may be one layer used twice, or two layers
 

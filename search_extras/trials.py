@@ -157,13 +157,9 @@ def _alone() -> Iterator[None]:
 
 def can_fork() -> bool:
     """Whether copies of this process could train side by side. None can once autograd saw a GPU."""
-    allowed = sys.platform == "linux" and not multiprocessing.current_process().daemon
-    return (
-        allowed
-        and utils.world_size() == 1
-        and _cores() > 1
-        and not torch.accelerator.is_available()
-    )
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return False
+    return utils.world_size() == 1 and _cores() > 1 and not torch.accelerator.is_available()
 
 
 def _cores() -> int:

@@ -58,9 +58,8 @@ class Accuracy(Fitness):
 
     def train_all(self) -> None:
         """Those that are new, or all if a resumed run has other --finalist_steps."""
-        self.trials.run(
-            {member: self.designs.steps(member) for member in self.trained.values()}, [0]
-        )
+        steps = {member: self.designs.steps(member) for member in self.trained.values()}
+        self.trials.run(steps, seeds=[0])
         for member in self.trained.values():
             member.figures["fitness"] = member["val_top1"]
             if "latency" in self.flags.objectives and "latency" not in member.figures:
@@ -160,9 +159,10 @@ class NetworkSearch(ExtendedSearch):
         waiting = [design for design in self.first if self.designs.member(design) not in met]
         for genes in offspring:
             asked = self.designs.read(genes)
-            design = (
-                waiting.pop(0) if waiting else self.designs.allowed(asked) or self.designs.default
-            )
+            if waiting:
+                design = waiting.pop(0)
+            else:
+                design = self.designs.allowed(asked) or self.designs.default
             if len(met) < self.most:
                 met.add(self.designs.member(design))
             elif self.designs.member(design) not in met:

@@ -337,3 +337,25 @@ def test_ranking_compares_ways_to_train(table):
     experiment.main(["ranking", *settings, *TOY, "--table", table, "--sample", "8", "--save", "e"])
     assert {"--decode none: fitness, 8 cells", "--decode both: fitness, 8 cells"} < rows("e").keys()
     assert len(list(Path("e").glob("*/seed18/checkpoint.pt"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("--seeds 1", "name one of nb201"),
+        ("custom", "custom needs --settings"),
+        ("nb201 --settings --race", "only custom, ranking and benchmark take --settings"),
+        ("compare", "compare needs --arch"),
+        ("nb201 --arch ResNet", "only compare takes"),
+        ("nb201 --params 1", "only compare takes"),
+        ("compare --arch ResNet --params 0", "--params must be above 0"),
+        ("compare --arch ResNet --params nan", "--params must be above 0"),
+        ("nb201 --seed=1", "use --seeds"),
+        ("nb201 --seeds 0 -1", "--seeds must be at least 0, not -1"),
+        ("evnas_protocol --repeats 0", "--repeats must be at least 1, not 0"),
+        ("ranking --sample 1", "--sample must be at least 2, not 1"),
+    ],
+)
+def test_a_bad_command_is_refused_by_its_own_fault(command, cause):
+    assert cause in refusal(experiment.main, *command.split())
+    assert not Path("runs").exists()
