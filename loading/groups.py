@@ -57,7 +57,7 @@ def settled(found: Found, asked: str | None) -> Found:
     """With the groups of a pattern, if that is what was asked for; and each in one spelling."""
     groups, notes = found.groups, found.notes
     if asked not in (None, "none") and not groups:
-        groups = {split: _by_pattern(found, split, str(asked)) for split in found.splits}
+        groups = _by_pattern(found, str(asked))
         notes = [*notes, f"groups: {asked} in the files' names"]
     plain = {}
     for split, values in groups.items():
@@ -71,20 +71,25 @@ def settled(found: Found, asked: str | None) -> Found:
     return replace(found, groups=plain, notes=notes)
 
 
-def _by_pattern(found: Found, split: str, pattern: str) -> list[str]:
+def _by_pattern(found: Found, pattern: str) -> dict[str, list[str]]:
     if not (isinstance(found.origin, Path) and re.search(r"[(\[\\^]", pattern)):
         why = "the data has no such subfolders, column or array"
         raise Absent(f"--groups {pattern} cannot be used: {why}")
-    groups = []
-    for name in found.splits[split][0]:
-        try:
-            match = re.search(pattern, tree.text(name).rpartition("/")[2])
-        except re.error as error:
-            raise UserError(f"--groups {pattern} is no regular expression: {error}") from None
-        if not (match and (group := "/".join(filter(None, match.groups())) or match[0])):
-            raise Absent(f"--groups {pattern} does not match the name of {name}")
-        groups.append(group)
-    return groups
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise UserError(f"--groups {pattern} is no regular expression: {error}") from None
+
+    def group(name: str) -> str:
+        match = compiled.search(tree.text(name).rpartition("/")[2])
+        return ("/".join(filter(None, match.groups())) or match[0]) if match else ""
+
+    of = {name: group(name) for names, _ in found.splits.values() for name in names}
+    if unmatched := [name for name in of if not of[name]]:
+        fault = Absent if len(unmatched) == len(of) else UserError
+        advice = f"rename it or change the pattern, {OR_NONE}"
+        raise fault(f"--groups {pattern} does not match the name of {unmatched[0]}: {advice}")
+    return {split: [of[name] for name in names] for split, (names, _) in found.splits.items()}
 
 
 def check_sides(found: Catalog) -> None:

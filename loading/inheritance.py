@@ -43,11 +43,25 @@ def settings(path: Path, script: str, given: Settings) -> Settings:
         kept["crop_padding"] = "edge"
     if given.get("mirror"):
         kept.pop("no_flip", None)
-    if flags.groups and not flags.named_set:
-        with suppress(groups.Absent):  # other data may have none such
-            catalogs.read(flags)
-            kept["groups"] = flags.groups
+    if (
+        flags.groups
+        and not (flags.named_set or given.get("groups"))
+        and _groups_hold(flags, before)
+    ):
+        kept["groups"] = flags.groups
     return kept
+
+
+def _groups_hold(flags: DataFlags, before: Settings) -> bool:
+    """Whether that run's --groups is meant for this data set too."""
+    if flags.dataset == before.get("dataset"):
+        return True
+    try:
+        found = catalogs.read(flags)
+    except groups.Absent:
+        return False
+    has_only_moved = found.listing == before.get("splits", {}).get("listing")
+    return flags.groups != "none" or has_only_moved  # other data's groups may well matter
 
 
 def completed(implied: Settings, script: str, given: Settings) -> Settings:

@@ -123,3 +123,51 @@ def test_a_list_of_splits_that_a_spreadsheet_has_changed_is_refused(pattern, sav
         search(resume="search")
     path.unlink()  # as the message advises
     assert search(resume="search", generations=3) and stored_splits("search")["test"]
+
+
+def patients(week):
+    save_noise(*(f"{n % 2}/P{n // 4}_{week}{n}.png" for n in range(40)))
+
+
+@pytest.mark.parametrize("dataset", ["set", "moved"])
+def test_a_name_outside_the_pattern_does_not_end_inherited_groups(dataset):
+    patients(week=1)
+    train(**OWN, arch="ResNet", groups=r"^(P\d+)_", save="run")
+    patients(week=2)
+    save_noise("0/extra.png")
+    Path("set").rename(dataset)
+    for start in {"weights": "run"}, {"arch": "run"}:
+        with pytest.raises(ValueError, match=r"does not match the name of 0/extra.png"):
+            train(**BARE | {"dataset": dataset}, **start)
+    train(**BARE | {"dataset": dataset}, weights="run", groups="none", save="ungrouped")
+    assert config("ungrouped")["groups"] == "none"
+
+
+def test_groups_that_a_runs_own_data_has_lost_are_missed():
+    units(range(40))
+    train(**OWN, arch="ResNet", groups="unit", save="run")
+    write_table("image,ward,label", (f"1_{n}.png,U{n // 4},{n % 2}" for n in range(40)))
+    with pytest.raises(ValueError, match="--groups unit cannot be used"):
+        train(**BARE, weights="run")
+    train(**BARE, weights="run", groups="ward", save="tuned")
+    assert sorted(stored_splits("tuned")["test"]) == sorted(stored_splits("run")["test"])
+
+
+def test_groups_none_follows_its_data_and_no_other():
+    def with_patients(week):
+        save_noise(*(f"{n % 2}/patient{n // 4}/{week}_{n}.png" for n in range(40)))
+
+    def patients_on_both_sides(folder):
+        sides = stored_splits(folder)
+        train, test = ({name.split("/")[1] for name in sides[x]} for x in ("train", "test"))
+        return train & test
+
+    with_patients(week=1)
+    train(**OWN, arch="ResNet", groups="none", save="run")
+    Path("set").rename("moved")
+    train(**BARE | {"dataset": "moved"}, weights="run", save="same")
+    assert stored_splits("same") == stored_splits("run") and patients_on_both_sides("same")
+    with_patients(week=2)
+    Path("set").rename("other")
+    train(**BARE | {"dataset": "other"}, weights="run", save="tuned")
+    assert not patients_on_both_sides("tuned")
