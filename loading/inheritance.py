@@ -92,6 +92,7 @@ def with_known_classes(found: Catalog, weights: Any) -> Catalog:
 
 
 def earlier_of(flags: DataFlags) -> "Earlier | None":
+    """The run of --splits_of. The flags get its --groups, by which new images take sides."""
     if not (named := getattr(flags, "splits_of", None)) or flags.named_set:
         return None
     path = Path(named).parent if Path(named).name == "splits.csv" else Path(named)
@@ -100,6 +101,9 @@ def earlier_of(flags: DataFlags) -> "Earlier | None":
     implied = named == getattr(flags, "weights", None) or (path / "result.json").exists()
     if not (earlier.splits or earlier.run.config or implied):
         raise UserError(f"--splits_of {named} holds no run: name a folder with a config.json")
+    theirs = DataFlags(flags.dataset, groups=(before := earlier.run.config).get("groups"))
+    if not flags.groups and theirs.groups not in (None, "none") and _groups_hold(theirs, before):
+        flags.groups = theirs.groups
     return earlier
 
 

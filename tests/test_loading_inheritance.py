@@ -171,3 +171,17 @@ def test_groups_none_follows_its_data_and_no_other():
     Path("set").rename("other")
     train(**BARE | {"dataset": "other"}, weights="run", save="tuned")
     assert not patients_on_both_sides("tuned")
+
+
+@pytest.mark.parametrize(("run", "toy"), [(train, OWN), (search, SEARCH | {"dataset": "set"})])
+def test_splits_of_alone_keeps_new_images_with_their_groups(run, toy):
+    def tested(folder):
+        return {name.partition("_")[0] for name in stored_splits(folder)["test"]}
+
+    patients(week=1)
+    train(**OWN, arch="ResNet", groups=r"^(P\d+)_", save="run")
+    patients(week=2)
+    run(**toy | {"max_images": None}, splits_of="run", save="new")
+    assert tested("new") == tested("run")
+    assert len(stored_splits("new")["test"]) == 2 * len(stored_splits("run")["test"])
+    assert run(resume="new")["folder"] == "new"
