@@ -67,10 +67,12 @@ def _check(args: Any, rest: list[str]) -> None:
         raise UserError(f"--params must be above 0, not {args.params}")
     if any(word.partition("=")[0] == "--seed" for word in rest):
         raise UserError("the experiment sets each run's --seed: use --seeds")
-    lowest = {"seeds": min(args.seeds or [0]), "repeats": args.repeats, "sample": args.sample}
-    for name, least in ("seeds", 0), ("repeats", 1), ("sample", 2):
-        if lowest[name] is not None and lowest[name] < least:
-            raise UserError(f"--{name} must be at least {least}, not {lowest[name]}")
+    if args.seeds and min(args.seeds) < 0:
+        raise UserError(f"--seeds must be at least 0, not {min(args.seeds)}")
+    if args.repeats is not None and args.repeats < 1:
+        raise UserError(f"--repeats must be at least 1, not {args.repeats}")
+    if args.sample < 2:
+        raise UserError(f"--sample must be at least 2, not {args.sample}")
 
 
 def _start(argv: list[str], folder: Path | None = None, device: Settings | None = None) -> None:

@@ -263,7 +263,7 @@ def _draw_runs(folders: list[str], path: str) -> None:
         raise UserError("one picture compares searches, or trainings, but not both")
 
     def best(line: dict[str, Any]) -> float:
-        if "top1" in line:
+        if not searches[0]:
             return line["top1"]
         return max(Member.read(member)["fitness"] for member in line["population"])
 

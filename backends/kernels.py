@@ -25,7 +25,7 @@ _Window = tuple[int, int, int]  # kernel size, stride, dilation
 @functools.cache
 def _library(narrow: bool = False) -> ctypes.CDLL | None:
     """`narrow` kernels do without AVX-512, for maps of fewer channels than its vectors hold."""
-    # Built anew by each process, in a second or two: a cached build could meet another processor.
+    # Built anew by each process, in a few seconds: a cached build could meet another processor.
     compiler, source = os.environ.get("CC", "cc"), Path(__file__).with_name("kernels.c")
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
     if narrow:

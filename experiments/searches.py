@@ -122,8 +122,11 @@ class Searches(series.Experiment):
         return {"trained top1": result["top1"], "params (M)": result["params"] / 1e6}
 
     def measure(self) -> None:
-        special = {"evnas_protocol": self.evnas_protocol, "nevonas_front": self.nevonas_front}
-        special["ranking"] = self.ranking
+        special = {
+            "evnas_protocol": self.evnas_protocol,
+            "nevonas_front": self.nevonas_front,
+            "ranking": self.ranking,
+        }
         special.get(self.args.name, self.sweep)()
 
     def sweep(self) -> None:

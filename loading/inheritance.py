@@ -34,7 +34,7 @@ def settings(path: Path, script: str, given: Settings) -> Settings:
     """How that run treated its images, as far as that can hold for the given data set."""
     run = open_run(path)
     before = run.config or (run.checkpoint.get("data", {}) if path.is_file() else {})
-    flags = DataFlags(given.get("dataset", DataFlags.dataset), groups=before.get("groups"))
+    flags = DataFlags(given.get("dataset", DataFlags.dataset))
     kept = {} if given.get("weights") else network(path, script)
     if flags.named_set and flags.dataset != before.get("dataset"):
         return kept
@@ -43,25 +43,25 @@ def settings(path: Path, script: str, given: Settings) -> Settings:
         kept["crop_padding"] = "edge"
     if given.get("mirror"):
         kept.pop("no_flip", None)
-    if (
-        flags.groups
-        and not (flags.named_set or given.get("groups"))
-        and _groups_hold(flags, before)
-    ):
-        kept["groups"] = flags.groups
+    if not given.get("groups") and (inherited := _inherited_groups(flags, before)):
+        kept["groups"] = inherited
     return kept
 
 
-def _groups_hold(flags: DataFlags, before: Settings) -> bool:
-    """Whether that run's --groups is meant for this data set too."""
+def _inherited_groups(flags: DataFlags, before: Settings) -> str | None:
+    """That run's --groups, if it is meant for the data set of these flags too."""
+    if flags.named_set or not (theirs := before.get("groups")):
+        return None
     if flags.dataset == before.get("dataset"):
-        return True
+        return theirs
     try:
-        found = catalogs.read(flags)
+        found = catalogs.read(DataFlags(flags.dataset, groups=theirs))
     except groups.Absent:
-        return False
+        return None
     has_only_moved = found.listing == before.get("splits", {}).get("listing")
-    return flags.groups != "none" or has_only_moved  # other data's groups may well matter
+    if theirs == "none" and not has_only_moved:  # other data's groups may well matter
+        return None
+    return theirs
 
 
 def completed(implied: Settings, script: str, given: Settings) -> Settings:
@@ -101,9 +101,8 @@ def earlier_of(flags: DataFlags) -> "Earlier | None":
     implied = named == getattr(flags, "weights", None) or (path / "result.json").exists()
     if not (earlier.splits or earlier.run.config or implied):
         raise UserError(f"--splits_of {named} holds no run: name a folder with a config.json")
-    theirs = DataFlags(flags.dataset, groups=(before := earlier.run.config).get("groups"))
-    if not flags.groups and theirs.groups not in (None, "none") and _groups_hold(theirs, before):
-        flags.groups = theirs.groups
+    if not flags.groups and earlier.run.config.get("groups") != "none":
+        flags.groups = _inherited_groups(flags, earlier.run.config)
     return earlier
 
 
