@@ -12,35 +12,43 @@ import torch
 import train_final
 import train_search
 from runtime.run_folder import read_history
-from support import CELL_201, SEARCH, TRAIN
+from support import CELL_201, SEARCH, TRAIN, dilated, noise
 
 RECORD = Path(__file__).parent / "data/toy_runs.json"
+IMAGES = {"dataset": "shapes", "max_images": 40, "image_size": 8, "device": "cpu"}
+SUPERNET = SEARCH | {"batch_size": 6}
+DARTS = IMAGES | {"init_channels": 2, "layers": 3, "nodes": 2, "batch_size": 6}
 FINALISTS = {"finalists": 3, "finalist_steps": 8, "final_channels": 2, "final_num_cells": 1}
-SEARCH = SEARCH | {"batch_size": 6}
+OWN = IMAGES | {"preset": "own", "pop_size": 2, "finalist_steps": 2, "max_params": 0.01}
+FUNCTION = {"space": "nb201", "fitness": noise, "device": "cpu"}
 RUNS = {
-    "evnas": SEARCH | {"space": "darts", "layers": 3, "nodes": 2},
-    "nevonas": SEARCH | {"algo": "nevonas", "generations": 3, "accumulate": 2},
-    "stale": SEARCH | {"algo": "nevonas", "stale_survivors": True, "bn": "running"},
-    "random": SEARCH | {"algo": "random", "decode": "none", "start_from": CELL_201},
-    "limited": SEARCH | {"preset": "fast", "pop_size": 6, "max_params": 0.004} | FINALISTS,
+    "evnas": DARTS | {"pop_size": 3, "generations": 2},
+    "nevonas": SUPERNET | {"algo": "nevonas", "generations": 3, "accumulate": 2},
+    "stale": SUPERNET | {"algo": "nevonas", "stale_survivors": True, "bn": "running"},
+    "random": SUPERNET | {"algo": "random", "decode": "none", "start_from": CELL_201},
+    "authors": SUPERNET | {"preset": "authors", "algo": "nevonas"},
+    "limited": SUPERNET | {"preset": "fast", "pop_size": 6, "max_params": 0.004} | FINALISTS,
+    "regularized": FUNCTION | {"algo": "regularized", "pop_size": 4, "max_queries": 9},
+    "surrogate": FUNCTION
+    | {"algo": "surrogate", "max_queries": 11, "objectives": "accuracy params"},
+    "functions": {"objectives": [noise, dilated], "pop_size": 4, "generations": 3, "device": "cpu"},
+    "own": OWN | {"finalists": 4},
+    "own front": OWN | {"finalists": 10, "objectives": "accuracy params"},
     "final": TRAIN | {"arch": CELL_201, "epochs": 3, "keep": "best", "balance_classes": True},
     "parts": TRAIN | {"arch": "ResNet", "epochs": 2, "accumulate": 2, "cutout": True},
+    "plain cnn": TRAIN | {"arch": "PlainCNN", "epochs": 2, "stem": "white", "views": True},
 }
 
 
 def outcome(name, folder):
     """The history and the result, without the times."""
     run = train_final.train if "arch" in RUNS[name] else train_search.search
-    result = run(**RUNS[name], backend="plain", save=folder)
-    lines = [*read_history(Path(folder)), result]
+    backend = {"backend": "plain"} if "dataset" in RUNS[name] else {}
+    result = run(**RUNS[name], **backend, save=folder)
+    unrecorded = ("folder", "format", "top1_interval", "top5_interval")
     return [
-        {
-            k: x
-            for k, x in line.items()
-            if "seconds" not in k
-            and k not in ("folder", "format", "top1_interval", "top5_interval")
-        }
-        for line in lines
+        {key: x for key, x in line.items() if "seconds" not in key and key not in unrecorded}
+        for line in [*read_history(Path(folder)), result]
     ]
 
 
