@@ -5,13 +5,17 @@ RUNTIME = .venv/requirements.installed
 DEV = .venv/requirements-dev.installed
 endif
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(RUNTIME)
 	$(PYTHON) train_search.py --preset demo
 
 test: $(DEV)
-	$(PYTHON) -m pytest -n 2 --dist worksteal
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not slow"
+
+# The tests that imitate a GPU, and those that install the package.
+test-slow: $(DEV)
+	$(PYTHON) -m pytest -n 2 --dist worksteal -m slow
 
 lint: $(DEV)
 	$(PYTHON) -m ruff check .

@@ -1,7 +1,7 @@
 """Trained networks: ours, and the files of DARTS, P-DARTS, EvNAS and NEvoNAS.
 
-classifier = load("runs/my-training")                    # ours describe themselves
-classifier = load("cifar10_model.pt", arch="DARTS_V2")   # theirs need the cell
+classifier = load("runs/my-training")                    # ours record their cell
+classifier = load("cifar10_model.pt", arch="DARTS_V2")   # theirs do not
 classifier.predict(["cat.jpg"])                          # ['cat']
 """
 
@@ -18,35 +18,51 @@ from torch import Tensor, nn
 
 import genotypes
 import utils
-from runtime import datasets, resuming
-from runtime.batches import ZOOM, Spec, normalise
-from runtime.flags import Settings
-from runtime.spaces import DARTS, Blueprint, read_arch, space_of
+from runtime import extensions, named_sets, resuming, run_files
+from runtime.batches import ZOOM, InputSpec, normalise
+from runtime.blueprints import Blueprint, read_arch
+from runtime.flags import flag
+from runtime.presets import Settings
+from runtime.spaces import DARTS, space_of
 from utils import UserError, say
 
 # What DataParallel and torch.compile add to keys.
 _WRAPPERS = r"^(module\.|_orig_mod\.)+|_orig_mod\."
 # Some trainers store their best accuracy as a numpy scalar, under numpy 1's name or numpy 2's.
-_SCALARS: list[Any] = [np.dtype, *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8"))]
-_SCALARS += [
-    (np.float64().__reduce__()[0], f"numpy.{x}.multiarray.scalar") for x in ("core", "_core")
+_SCALARS: list[Any] = [
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8")),
+    *((np.float64().__reduce__()[0], f"numpy.{x}.multiarray.scalar") for x in ("core", "_core")),
 ]
 _CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
 @dataclass
+class FineTuningFlags:
+    weights: str | None = flag(
+        None,
+        "fine-tune this trained network: a training's folder, or a checkpoint of DARTS, P-DARTS, "
+        "EvNAS or NEvoNAS",
+        metavar="PATH",
+        path=True,
+    )
+
+
+@dataclass
 class Classifier:
+    """A trained network, with what is known of its input and of the images that it has seen."""
+
     net: Any  # in eval mode, without the auxiliary head
-    spec: Spec
+    spec: InputSpec
     blueprint: Blueprint
-    run: resuming.Run
-    data: dict[str, Any] | None = None  # the flags that chose its images; None for others' files
+    run: run_files.Run
+    data: dict[str, Any] | None = None  # the flags of its data set; None for other programs' files
     seen: Any = None  # see datasets.Data; None where the file does not record it
     drawn: bool = True  # whether its test images were drawn from among the training ones
 
     def _pixels(self, image: Any, name: str) -> Tensor:
-        """An image in any form, on the network's scale and in its shape."""
-        utils.need("loading/", "predicting")
+        """Convert an image in any form to the network's shape and scale."""
+        extensions.need("loading/", "predicting")
         from loading import image_files, scales
 
         if isinstance(image, str | Path):
@@ -60,7 +76,10 @@ class Classifier:
         return x
 
     def _is_one_image(self, images: Any) -> bool:
-        """An array of three axes is one if an end can be its channels, and else grey images."""
+        """An array with three axes is one image if an end axis can be its channels.
+
+        Otherwise it is a batch of grey images.
+        """
         shape, channels = list(getattr(images, "shape", ())), self.spec.shape[0]
         if len(shape) == 3:
             return shape[2] <= 4 or (channels > 1 and channels in (shape[0], shape[2]))
@@ -68,7 +87,7 @@ class Classifier:
 
     @torch.no_grad()
     def probabilities(self, images: Iterable[Any]) -> Tensor:
-        """(images, classes), for one image or several: paths, PIL images, or arrays of pixels."""
+        """Return (images, classes) for one image or several: paths, PIL images or pixel arrays."""
         device = next(self.net.parameters()).device
         rows = [torch.empty(0, len(self.spec.classes))]
         for n, image in enumerate([images] if self._is_one_image(images) else images):
@@ -81,7 +100,7 @@ class Classifier:
         return [self.spec.classes[n] for n in self.probabilities(images).argmax(1).tolist()]
 
     def transfer(self, net: nn.Module, classes: list[str]) -> None:
-        """Start `net` from these weights. Their classes, if it has them, are its first."""
+        """Copy these weights into `net`. The classifier is kept if `classes` begin with its own."""
         known, state = self.spec.classes, net.state_dict()
         # Others' files have no class names, so there the same number counts as the same classes.
         kept = classes[: len(known)] == known if self.data else len(known) == len(classes)
@@ -93,19 +112,19 @@ class Classifier:
         say(f"fine-tuning, with {'the trained' if kept else 'a new'} classifier")
 
     def onnx_model(self) -> bytes:
-        utils.need("networks/", "the export")
-        from networks import export
+        extensions.need("export/", "the export to ONNX")
+        from export import onnx_export
 
         net = self.blueprint.build(len(self.spec.classes), self.spec.shape[0])
         net.load_state_dict(self.net.state_dict())
-        return export.onnx_model(net, self.spec)
+        return onnx_export.onnx_model(net, self.spec)
 
     def export_onnx(self, path: str | Path) -> None:
         utils.write_atomically(Path(path), self.onnx_model())
 
 
-def _read(path: Path) -> tuple[resuming.Run, dict[str, Tensor]]:
-    """A file, and the weights in it."""
+def _read(path: Path) -> tuple[run_files.Run, dict[str, Tensor]]:
+    """Open a file or a training's folder, and return it with the weights in it."""
     with torch.serialization.safe_globals(_SCALARS):
         run = resuming.open_run(path)
         if not (path := run.file).is_file():
@@ -127,33 +146,38 @@ def _read(path: Path) -> tuple[resuming.Run, dict[str, Tensor]]:
     return run, weights
 
 
-def _infer(weights: dict[str, Tensor], cell: genotypes.Cell, path: Path) -> tuple[Blueprint, Spec]:
-    """Others' files record no sizes, but the weights' shapes do. Their recipes give the rest."""
+def _infer(
+    weights: dict[str, Tensor], cell: genotypes.Cell, path: Path
+) -> tuple[Blueprint, InputSpec]:
+    """Work out the network of another program's file from the shapes of its weights.
+
+    The images' size and normalisation are those of DARTS's recipes.
+    """
     imagenet = "stem0.0.weight" in weights
     stem = "stem0.0.weight" if imagenet else "stem.0.weight"
     for key, dims in (stem, 4), ("classifier.weight", 2):
         if key not in weights or weights[key].dim() != dims:
             raise UserError(f"{path} does not fit the network: it has no usable {key}")
     (width, channels), classes = weights[stem].shape[:2], len(weights["classifier.weight"])
-    cells = [found for key in weights if (found := re.match(r"cells\.(\d{1,3})\.(\w+)", key))]
+    cells = [match for key in weights if (match := re.match(r"cells\.(\d{1,3})\.(\w+)", key))]
     if space_of(cell) is DARTS:
         imagenet_width = len(weights.get("stem0.3.weight", weights[stem]))
         width = imagenet_width if imagenet else max(1, width // 3)
-        depth = 1 + max((int(found[1]) for found in cells), default=0)
+        depth = 1 + max((int(match[1]) for match in cells), default=0)
     else:
-        depth = min((int(found[1]) for found in cells if found[2] == "conv_a"), default=1)
+        depth = min((int(match[1]) for match in cells if match[2] == "conv_a"), default=1)
     name = "imagenet" if imagenet else "cifar100" if classes == 100 else "cifar10"
     names = _CIFAR10_CLASSES if (name, classes) == ("cifar10", 10) else range(classes)
-    mean, std = datasets.NORMALISATION["darts", name]
+    mean, std = named_sets.NORMALISATION["darts", name]
     if channels != 3:
         raise UserError(f"{path} is for {channels} channels, and does not give their normalisation")
     shape, zoom, resize = ((3, 224, 224), ZOOM, "crop") if imagenet else ((3, 32, 32), 1, "stretch")
-    spec = Spec([*map(str, names)], shape, mean, std, zoom, scale="bytes", resize=resize)
+    spec = InputSpec([*map(str, names)], shape, mean, std, zoom, scale="bytes", resize=resize)
     return Blueprint(str(cell), width, depth, imagenet), spec
 
 
 def _fill(net: nn.Module, weights: dict[str, Tensor], path: Path) -> None:
-    """All of the network's weights, or an error. Old files lack BN's counters."""
+    """Load all of the network's weights, or refuse. Old files may lack batch norm's counters."""
 
     def needed(state: dict[str, Tensor]) -> dict[str, Tensor]:
         optional = r"^auxiliary_head\.|num_batches_tracked$"
@@ -172,7 +196,10 @@ def _fill(net: nn.Module, weights: dict[str, Tensor], path: Path) -> None:
 
 
 def _cell_of_others(file: Path, cell: genotypes.Cell | None) -> genotypes.Cell:
-    """Poolings and skips have no weights, so only a genotype.pickle can show another cell."""
+    """Return the cell of another program's file, from --arch or a genotype.pickle beside it.
+
+    Poolings and skip connections have no weights, so only that file can show that --arch is wrong.
+    """
     beside = file.with_name("genotype.pickle")
     theirs = read_arch(beside).cell if beside.is_file() else cell
     if theirs is None:
@@ -183,12 +210,15 @@ def _cell_of_others(file: Path, cell: genotypes.Cell | None) -> genotypes.Cell:
 
 
 def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifier:
-    """From a file or a training's folder, on the CPU. `sizes`, as flags, replace its own."""
+    """Load a checkpoint or a training's folder onto the CPU.
+
+    `sizes` may give init_channels, layers or num_cells, in place of those that the file implies.
+    """
     path = Path(weights).expanduser()
     run, state = _read(path)
     content, cell = run.checkpoint, None if arch is None else read_arch(arch).cell
     if "network" in content and "spec" in content:
-        blueprint, spec = Blueprint(**content["network"]), Spec(**content["spec"])
+        blueprint, spec = Blueprint(**content["network"]), InputSpec(**content["spec"])
         if cell is not None and str(cell) != blueprint.genotype:
             raise UserError(f"{path} has another cell than --arch: {blueprint.genotype}")
     else:
@@ -202,32 +232,32 @@ def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifi
 
 
 def resized(blueprint: Blueprint, flags: dict[str, Any]) -> Blueprint:
-    """With the width and depth that these flags give, if any."""
+    """Return a blueprint with the width and depth of these flags, where they are given."""
     depth = flags.get(space_of(genotypes.parse(blueprint.genotype)).depth_flag)
     width = flags.get("init_channels") or blueprint.init_channels
     return replace(blueprint, init_channels=width, depth=depth or blueprint.depth)
 
 
 def to_fine_tune(given: Settings, imagenet: bool) -> tuple[Classifier, Settings]:
-    """The network of a trainer's --weights, and the settings that it implies."""
+    """Return the network of a training's --weights, and the settings that follow from it."""
     path = given["weights"]
     sizes = {name: given.get(name) for name in ("init_channels", "layers", "num_cells")}
     trained = load(path, given.get("arch"), **sizes)
-    found, (channels, *sides) = trained.blueprint, trained.spec.shape
-    if found.imagenet != imagenet:
-        other = "train_imagenet" if found.imagenet else "train_final"
-        raise UserError(f"{path} has another stem: fine-tune it with {other}")
+    blueprint, (channels, *sides) = trained.blueprint, trained.spec.shape
+    if blueprint.imagenet != imagenet:
+        other = "train_imagenet" if blueprint.imagenet else "train_final"
+        raise UserError(f"{path} is a network of another script: fine-tune it with {other}")
     if given.get("in_channels") not in (None, channels):
         raise UserError(f"{path} takes --in_channels {channels}")
-    around = {name: getattr(found, name) for name in ("skeleton", "stem", "head", "views")}
+    around = {name: getattr(blueprint, name) for name in ("skeleton", "stem", "head", "views")}
     fixed = ["skeleton", "stem"]
-    if "quarters" in (found.head, given.get("head")):  # the other two have the same weights
+    if "quarters" in (blueprint.head, given.get("head")):  # the other two have the same weights
         fixed.append("head")
     for name in fixed:
         if given.get(name) not in (None, around[name]):
             raise UserError(f"{path} has --{name} {around[name]}")
-    implied: Settings = {"arch": found.genotype, "init_channels": found.init_channels}
-    implied[space_of(genotypes.parse(found.genotype)).depth_flag] = found.depth
+    implied: Settings = {"arch": blueprint.genotype, "init_channels": blueprint.init_channels}
+    implied[space_of(genotypes.parse(blueprint.genotype)).depth_flag] = blueprint.depth
     implied |= around | {"in_channels": channels}
     if trained.data:  # one of ours
         implied |= {"image_size": min(sides), "splits_of": path}

@@ -1,11 +1,10 @@
-"""A cell's size; a trained network's accuracy, its classes for new images, or its export.
+"""Test a trained network, classify new images with it or export it; or count a cell's size.
 
-python evaluate.py --arch EvNAS_A --dataset imagenet          sizes; no data is needed
-python evaluate.py --weights runs/my-training                 accuracy on its test images
-python evaluate.py --weights cifar10_model.pt --arch DARTS_V2 the same for others' files
-python evaluate.py --weights runs/my-training --predict cat.jpg
-python evaluate.py --weights runs/my-training --latency
-python evaluate.py --weights runs/my-training --onnx net.onnx
+python evaluate.py --weights runs/my-training                     accuracy on its test images
+python evaluate.py --weights cifar10_model.pt --arch DARTS_V2     the same, for DARTS's checkpoint
+python evaluate.py --weights runs/my-training --predict cat.jpg   the class of a new image
+python evaluate.py --weights runs/my-training --onnx net.onnx     export
+python evaluate.py --arch EvNAS_A --dataset imagenet              size; this needs no data
 """
 
 import contextlib
@@ -27,44 +26,105 @@ import utils
 import visualize
 from backends import latency
 from checkpoints import Classifier
+from export import onnx_export
 from loading import (
     catalogs,
     image_files,
     image_stream,
     leaks,
     naming,
+    other_named_sets,
+    parent_run,
     reading,
     scales,
     splitting,
     summary,
     tree,
 )
-from loading.inheritance import Earlier
-from networks import export
-from runtime import datasets, testing
-from runtime.datasets import Catalog
-from runtime.flags import IN_MEMORY, LAYERS, NUM_CELLS, WIDTH, DataFlags, Settings, flag
-from runtime.spaces import read_arch, space_of
-from runtime.training import Work, backend_for
+from loading.flags import LoadingFlags
+from loading.parent_run import ParentRun
+from runtime import datasets, devices, evaluation, intervals
+from runtime.backend import BackendOptions, backend_for
+from runtime.blueprints import read_arch
+from runtime.datasets import Catalog, ImageList
+from runtime.flags import NETWORK, OUTPUT, SPEED, flag, like
+from runtime.presets import Settings
+from runtime.run_flags import IN_MEMORY, LAYERS, NUM_CELLS, WIDTH
 from train_final import TrainFlags
 from train_imagenet import ImageNetFlags, imagenet_folder
 from utils import UserError, say
 
+_DEFAULT_SIZE = "(default: as in --weights, or as in training)"
+
 
 @dataclass
-class EvaluateFlags(DataFlags):
-    dataset: Any = flag(None, "as in training, or imagenet (default: the weights', or cifar10)")
-    arch: Any = flag(None, "a published name, a cell's text, a file or a search's folder")
-    weights: str | None = flag(None, "a training's folder, or a DARTS-family checkpoint", path=True)
-    init_channels: int | None = flag(None, "the width (default: the weights' or recipe's)", **WIDTH)
-    layers: int | None = flag(None, "cells, in darts (likewise)", **LAYERS)
-    num_cells: int | None = flag(None, "cells a stage, in nb201 (likewise)", **NUM_CELLS)
-    predict: Any = flag(None, "name the class of these image files, or those in folders", many=True)
-    onnx: str | None = flag(None, "export the network to this file", path=True)
-    workers: int | None = flag(None, "processes that read the images (default: up to 8)", low=0)
-    json: bool = flag(False, "print one JSON object")
-    latency: bool = flag(False, "time one image on this device, and in ONNX Runtime")
-    picture: str | None = flag(None, "draw the confusion matrix to this file", path=True)
+class EvaluateFlags(LoadingFlags):
+    dataset: Any = like(
+        LoadingFlags,
+        "dataset",
+        None,
+        "the images to test on: a folder, an .npz file, imagenet, or a named set such as cifar10 "
+        "(default: the data set that the network was trained on, or cifar10)",
+    )
+    weights: str | None = flag(
+        None,
+        "the trained network: a training's folder, or a checkpoint of DARTS, P-DARTS, EvNAS or "
+        "NEvoNAS",
+        metavar="PATH",
+        path=True,
+    )
+    arch: Any = flag(
+        None,
+        "a cell whose size is to be counted, or the cell of another program's --weights: a "
+        "published cell's name, a cell as text, a file that holds one, or a run's folder",
+    )
+    predict: Any = flag(
+        None,
+        "print the predicted class of these image files, or of all images in these folders",
+        metavar="PATH",
+        many=True,
+    )
+    image_size: int | None = like(
+        LoadingFlags,
+        "image_size",
+        None,
+        "resize the images so that their shorter side has this many pixels (default: as in "
+        "training)",
+    )
+    init_channels: int | None = flag(
+        None, f"the channels of the first cell {_DEFAULT_SIZE}", NETWORK, **WIDTH
+    )
+    layers: int | None = flag(
+        None, f"the number of cells in a DARTS network {_DEFAULT_SIZE}", NETWORK, **LAYERS
+    )
+    num_cells: int | None = flag(
+        None,
+        f"the cells in each stage of a NAS-Bench-201 network {_DEFAULT_SIZE}",
+        NETWORK,
+        **NUM_CELLS,
+    )
+    json: bool = flag(False, "print the results as one JSON object", OUTPUT)
+    onnx: str | None = flag(
+        None, "export the network to this ONNX file", OUTPUT, metavar="FILE", path=True
+    )
+    latency: bool = flag(
+        False,
+        "measure the time for one image on this device, and in ONNX Runtime if that is installed",
+        OUTPUT,
+    )
+    picture: str | None = flag(
+        None,
+        "draw the confusion matrix into this file (default: confusion.png in the run's folder)",
+        OUTPUT,
+        metavar="FILE",
+        path=True,
+    )
+    workers: int | None = flag(
+        None,
+        "the processes that read images (default: up to 8 for an ImageNet network, else none)",
+        SPEED,
+        low=0,
+    )
 
 
 def _sizes(net: Any, shape: tuple[int, ...], flags: EvaluateFlags, device: torch.device) -> Any:
@@ -77,82 +137,88 @@ def _sizes(net: Any, shape: tuple[int, ...], flags: EvaluateFlags, device: torch
 def _latency_of_export(trained: Classifier, file: str | None) -> dict[str, float]:
     try:
         content = Path(file).read_bytes() if file else trained.onnx_model()
-    except torch.onnx.OnnxExporterError as error:  # as a user's own operation may cause
+    except torch.onnx.OnnxExporterError as error:  # which a user's own operation may cause
         say(f"the network does not export, so only torch is timed: {utils.first_line(error)}")
         return {}
     return {"onnx_latency": latency.milliseconds_in_onnx(content, trained.spec.shape)}
 
 
 def _untrained(flags: EvaluateFlags, imagenet: bool) -> tuple[Any, tuple[int, ...]]:
-    """A cell's network by its recipe, and the shape of its images."""
-    cell, training, _ = read_arch(flags.arch)
+    """Return the network that training would build for --arch, and the shape of its images."""
+    cell, training, run = read_arch(flags.arch)
     kind = ImageNetFlags if imagenet else TrainFlags
-    chosen = {} if imagenet else training
-    recipe = kind.resolve(chosen | {"arch": str(cell)}, space=space_of(cell).name)
+    chosen = {} if imagenet else training | parent_run.network_and_recipe(run, TrainFlags)
+    recipe = kind.resolve(chosen | {"arch": str(cell)})
     if imagenet:
-        classes, side = catalogs.SIZES["imagenet"]
+        classes, side = other_named_sets.SIZES["imagenet"]
         shape: tuple[int, ...] = (3, flags.image_size or side, flags.image_size or side)
     else:
         named = replace(flags, dataset=flags.dataset or "cifar10")
-        classes, shape = reading.dimensions(named, flags.image_size or recipe.image_size)
+        classes, shape = reading.dimensions(named, flags.image_size or chosen.get("image_size"))
     return checkpoints.resized(recipe.blueprint(), vars(flags)).build(classes, shape[0]), shape
 
 
-def _data_flags(trained: Classifier, given: Settings) -> DataFlags:
-    """The given flags, completed with the network's own data."""
+def _data_flags(trained: Classifier, given: Settings) -> LoadingFlags:
+    """Return the given flags, completed with those of the network's own data set."""
     usual = "cifar100" if len(trained.spec.classes) == 100 else "cifar10"
     own = trained.data or {"dataset": "imagenet" if trained.blueprint.imagenet else usual}
-    settings = {name: x for name, x in given.items() if name in vars(DataFlags())}
+    settings = {name: x for name, x in given.items() if name in vars(LoadingFlags())}
     if given.get("dataset") is None:
         settings = own | settings | {"dataset": own["dataset"]}
     if settings["dataset"] == "imagenet":
-        settings["dataset"] = imagenet_folder(Path(settings.get("data", DataFlags.data)))
-    return DataFlags.resolve(settings)
+        settings["dataset"] = imagenet_folder(Path(settings.get("data", LoadingFlags.data)))
+    return LoadingFlags.resolve(settings)
 
 
-def _held_out(trained: Classifier, flags: DataFlags) -> Catalog:
-    """The training's test split; or of other data, its test split or else all of it."""
+def _held_out(trained: Classifier, flags: LoadingFlags) -> Catalog:
+    """Return the images to test on, without any that the network was trained on.
+
+    Of the network's own data set, those are its test split. Of another, they are that set's test
+    split or, if it has none, all of it.
+    """
     own = _own_splits(trained, flags) if trained.data else None
-    found = own or catalogs.read(flags, to_test=True, scale=trained.spec.scale)
-    test = found.splits["test"]
+    catalog = own or catalogs.read(flags, to_test=True, scale=trained.spec.scale)
+    test = catalog.splits["test"]
     if trained.data and trained.seen is None and not (own and trained.run.config):
         say("warning: these weights do not record which images they were trained on")
     if flags.named_set or (own and own.spec):  # its own stored split, which stays as it is
         fresh = leaks.unseen(test, trained.seen)
     else:
-        fresh = leaks.without_copies_of(trained.seen, test, found.classes, trained.spec.flatten)
+        fresh = leaks.without_duplicates_of(
+            trained.seen, test, catalog.classes, trained.spec.flatten
+        )
     if not len(fresh):
         raise UserError(f"the network was trained on all of the images in {flags.dataset}")
     if len(fresh) < len(test):
-        found.left_out.append(f"{len(test) - len(fresh):,} that the network was trained on")
-    found = replace(found, splits={"test": fresh})
-    return found if own else datasets.limited(found, flags.max_images)
+        catalog.left_out.append(f"{len(test) - len(fresh):,} that the network was trained on")
+    catalog = replace(catalog, splits={"test": fresh})
+    return catalog if own else datasets.limited(catalog, flags.max_images)
 
 
-def _own_splits(trained: Classifier, flags: DataFlags) -> Catalog | None:
-    """If this is the training's data set, even one that has changed since."""
+def _own_splits(trained: Classifier, flags: LoadingFlags) -> Catalog | None:
+    """Return the training's splits if this is its data set, even one that has changed since."""
     own = trained.data or {}
     flags = replace(flags, groups=own["groups"], flatten=trained.spec.flatten)
-    earlier = Earlier(trained.run, flags)
-    if earlier.same_data and flags.max_images in (None, own["max_images"]):
-        return earlier.same_data
-    is_own = earlier.same_data or flags.dataset == own["dataset"]
+    parent = ParentRun(trained.run, flags)
+    if parent.same_data and flags.max_images in (None, own["max_images"]):
+        return parent.same_data
+    is_own = parent.same_data or flags.dataset == own["dataset"]
     if own["dataset"] == IN_MEMORY and trained.drawn and not isinstance(flags.dataset, str | dict):
         images = catalogs.read(flags, to_test=True).splits["test"]  # by which a Dataset is known
         is_own = is_own or len(leaks.unseen(images, trained.seen)) < len(images)
     if not is_own:
         return None
-    found = splitting.with_test(catalogs.read(flags), flags, earlier)
-    if trained.seen is None and "test" in found.drawn and not earlier.same_data:
+    catalog = splitting.with_test(catalogs.read(flags), flags, parent)
+    if trained.seen is None and "test" in catalog.drawn and not parent.same_data:
         raise UserError(
             f"the data has changed since {trained.run.file} was trained, so its held-out "
             "images cannot be told from the others: restore it, or name others with --dataset"
         )
-    return datasets.limited(found, flags.max_images)
+    return datasets.limited(catalog, flags.max_images)
 
 
 def _outputs_for(classes: list[str], trained: Classifier, dataset: Any) -> np.ndarray | None:
-    """The network's output for each of these classes, or None where their order must decide."""
+    """Return the network's output number for each class, or None if their order must decide."""
     known = trained.spec.classes
     places = naming.places(classes, known)
     if min(places) >= 0:
@@ -169,34 +235,40 @@ def _outputs_for(classes: list[str], trained: Classifier, dataset: Any) -> np.nd
 
 def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.device) -> Any:
     flags = _data_flags(trained, given)
-    found = _held_out(trained, flags)
-    test, spec, classes = found.splits["test"], trained.spec, found.classes
+    catalog = _held_out(trained, flags)
+    test, spec, classes = catalog.splits["test"], trained.spec, catalog.classes
     if (outputs := _outputs_for(classes, trained, flags.dataset)) is not None:
         test.labels, classes = outputs[test.labels], spec.classes
     say(f"testing on {len(test):,} images of {flags.dataset}, on {device}")
-    summary.of(found)
-    if not found.spec:  # a run's own split was checked when it began
+    summary.of(catalog)
+    if not catalog.spec:  # a run's own split was checked when it began
         sample = [image_files.read_prepared(test, n, spec) for n in reading.spread_over(test)]
         scales.check(sample, spec, "the test images")
     # Starting processes pays only for large images.
     workers = 0 if workers is None and not trained.blueprint.imagenet else workers
     images = image_stream.Stream(test, spec, device, workers)
-    backend = backend_for(trained.net, Work(device, spec.shape, trains=False))
-    return _figures(testing.outcomes(backend, images, flags.eval_batch_size), classes, test.groups)
+    backend = backend_for(trained.net, BackendOptions(device, spec.shape, trains=False))
+    return _figures(evaluation.outcomes(backend, images, flags.eval_batch_size), classes, test)
 
 
-def _figures(outcomes: testing.Outcomes, classes: list[str], groups: np.ndarray) -> dict[str, Any]:
+def _figures(outcomes: evaluation.Outcomes, classes: list[str], test: ImageList) -> dict[str, Any]:
+    groups = test.groups
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (outcomes.labels, outcomes.predicted), 1)
     per_class = {classes[n]: value for n, value in outcomes.per_class().items()}
-    hits, evenly = outcomes.labels == outcomes.predicted, 1 / confusion.sum(1)[outcomes.labels]
-    figures = outcomes.top(len(classes), groups)
+    hits, class_weights = (
+        outcomes.labels == outcomes.predicted,
+        1 / confusion.sum(1)[outcomes.labels],
+    )
+    figures = outcomes.top(len(classes), test)
     figures |= {"balanced": outcomes.balanced(), "per_class": per_class}
-    figures["balanced_interval"] = testing.interval(hits, groups, evenly)
-    figures["per_class_interval"] = intervals = {}
+    figures["balanced_interval"] = intervals.wilson(hits, groups, class_weights)
+    figures["per_class_interval"] = by_class = {}
     for n in np.unique(outcomes.labels):
-        its = outcomes.labels == n
-        intervals[classes[n]] = testing.interval(hits[its], groups[its], evenly[its])
+        of_class = outcomes.labels == n
+        by_class[classes[n]] = intervals.wilson(
+            hits[of_class], groups[of_class], class_weights[of_class]
+        )
     return figures | {"classes": classes, "confusion": confusion.tolist()}
 
 
@@ -226,12 +298,12 @@ def _predictions(trained: Classifier, wanted: Any) -> dict[str, Any]:
 
 
 def evaluate(**settings: Any) -> dict[str, Any]:
-    """What --json prints. The settings are the flags' names."""
+    """Return what --json prints. The settings have the flags' names."""
     flags = EvaluateFlags.resolve(settings)
-    device = utils.choose_device(flags.gpu, flags.device)
+    device = devices.choose_device(flags.gpu, flags.device)
     if not flags.weights:
         if flags.predict or flags.onnx or flags.picture:
-            raise UserError("--predict and --onnx need --weights, and so does --picture")
+            raise UserError("--predict, --onnx and --picture need --weights")
         if not flags.arch:
             raise UserError("name a cell with --arch, or a trained network with --weights")
         return _sizes(*_untrained(flags, settings.get("dataset") == "imagenet"), flags, device)
@@ -251,7 +323,7 @@ def evaluate(**settings: Any) -> dict[str, Any]:
             raise UserError(f"--onnx {path} must end in .onnx and be in a folder that exists")
         trained.export_onnx(path)
         result["onnx"] = flags.onnx
-    if flags.latency and importlib.util.find_spec("onnxruntime") and not export.obstacle():
+    if flags.latency and importlib.util.find_spec("onnxruntime") and not onnx_export.obstacle():
         result |= _latency_of_export(trained, flags.onnx)
     trained.net.to(device)
     if flags.predict:
@@ -267,7 +339,7 @@ def evaluate(**settings: Any) -> dict[str, Any]:
 def _lines(result: dict[str, Any]) -> list[str]:
     lines = [f"{result['params']:,} parameters, {result['madds']:,} multiply-adds"]
     if "latency" in result:
-        lines.append(f"latency: {result['latency']:.3g} ms an image")
+        lines.append(f"latency: {result['latency']:.3g} ms per image")
     if "onnx_latency" in result:
         lines.append(f"latency of the export: {result['onnx_latency']:.3g} ms, in ONNX Runtime")
     for file, name in result.get("predictions", {}).items():

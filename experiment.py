@@ -1,68 +1,125 @@
-"""Repeat searches over seeds and settings, and tabulate mean ± deviation.
+"""Repeat searches or trainings over seeds and settings, and tabulate mean ± standard deviation.
 
-    python experiment.py nb201 --table nas_bench_201.csv           one of the papers', by name
-    python experiment.py sweep_k --preset demo --seeds 0 1         the same at a reduced size
-    python experiment.py custom --settings "--knn 3" "--knn 9" --algo nevonas
-    python experiment.py ranking --space nb201 --preset fast --table nas_bench_201.csv
-    python experiment.py benchmark --table nas_bench_201.csv       algorithms, by their regret
-    python experiment.py compare --arch MY_SEARCH --dataset my_images --epochs 20
+python experiment.py nb201 --table nas_bench_201.csv         one of the papers' experiments
+python experiment.py sweep_k --preset demo --seeds 0 1       another, at a reduced size
+python experiment.py custom --settings "--knn 3" "--knn 9" --algo nevonas
+python experiment.py ranking --space nb201 --preset fast --table nas_bench_201.csv
+python experiment.py benchmark --table nas_bench_201.csv
+python experiment.py compare --arch runs/my-search --dataset my_images
 
-Any flag of train_search.py applies to every search; in `compare`, any of train_final.py to every
-training. The same command again, or --resume DIR alone, carries on where it was stopped.
+the experiments:
+  nb201               EvNAS and NEvoNAS in NAS-Bench-201's space, on its three data sets
+  evnas_protocol      four EvNAS searches, whose best cell is then trained ten times
+  evnas_ablations     EvNAS without decoding, mutation, crossover or selection
+  nevonas_ablations   NEvoNAS with only one of its two objectives
+  nevonas_front       a NEvoNAS search, and a training of each cell on its front
+  sweep_k, sweep_population, sweep_mutation     EvNAS with three values of one setting
+  custom              searches with the --settings that you give
+  ranking             how well a fitness ranks the cells of a --table
+  benchmark           how few queries of a --table each algorithm needs
+  compare             several networks, trained by one recipe and at one size
+
+Any flag of train_search.py goes to all searches that can use it. In compare, any flag of
+train_final.py goes to all trainings. To continue, repeat the command or give --resume alone.
 """
 
-import contextlib
-import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import utils
-from experiments import benchmark
-from experiments.comparison import Comparison
-from experiments.searches import PLANS, Searches
-from runtime.flags import Parser, Settings
+from experiments import benchmark, comparison, plans, searches, series
+from experiments.plans import Plan
+from runtime.flags import Parser
+from runtime.presets import Settings
+from runtime.run_flags import RunFlags
+from train_final import TrainFlags
 from train_search import SearchFlags
 from utils import UserError
 
 
-def _parser() -> Parser:
+def _names() -> list[str]:
+    return [*searches.PLANS, "benchmark", "compare"]
+
+
+def _parser(with_name: bool) -> Parser:
     parser = Parser(__doc__, "%(prog)s NAME [flags]")
-    parser.add_argument("name", nargs="?", choices=PLANS, metavar="NAME", help=", ".join(PLANS))
+    parser.set_defaults(name=None)
+    if with_name:
+        parser.add_argument(
+            "name", nargs="?", choices=_names(), metavar="NAME", help="the experiment"
+        )
     add = parser.add_argument_group("every experiment").add_argument
-    add("--seeds", type=int, nargs="+", help="(default: as many as in the paper, from 18)")
-    add("--save", help="the experiment's folder (default: runs/NAME)")
-    add("--resume", help="continue the experiment in this folder")
-    add = parser.add_argument_group("compare").add_argument
-    add("--arch", nargs="+", action="extend", help="the cells; ResNet and PlainCNN are added")
-    add("--params", type=float, help="their size, in millions (default: the first cell's)")
+    add(
+        "--seeds",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="the seeds of each row (default: as many as in the paper, from 18 on)",
+    )
+    add("--save", metavar="FOLDER", help="the experiment's folder (default: runs/NAME)")
+    add("--resume", metavar="FOLDER", help="continue the experiment in this folder")
     add = parser.add_argument_group("the experiments that search").add_argument
-    add("--settings", nargs="+", help="rows of custom, ranking or benchmark: flags, in quotes")
-    add("--train", help="train each result, with these flags of train_final.py")
-    add("--table", help="look the results up in this table: see nasbench.py")
-    add("--column", help="the table's column for curves and ranking (default: a test one)")
+    add(
+        "--settings",
+        nargs="+",
+        metavar="FLAGS",
+        help="the rows of custom, ranking or benchmark: for each, search flags in quotes",
+    )
+    add(
+        "--train",
+        metavar="FLAGS",
+        help="train each result, with these train_final.py flags in quotes",
+    )
+    add("--table", metavar="FILE", help="look the results up in this table of trained cells")
+    add(
+        "--column",
+        help="the column of --table that is plotted, ranked or searched (default: the data set's "
+        "test accuracy; in benchmark, every validation column)",
+    )
     add(
         "--repeats",
         type=int,
-        help="trainings of evnas_protocol's best (10); benchmark's seeds (200)",
+        metavar="N",
+        help="how often evnas_protocol trains its best cell (default: 10), or how many seeds "
+        "benchmark runs (default: 200)",
     )
-    add("--algos", nargs="+", help="the rows of benchmark (default: all algorithms)")
-    add("--sample", type=int, default=200, help="cells to rank (default: 200)")
+    add("--algos", nargs="+", metavar="NAME", help="the algorithms of benchmark (default: all)")
+    add("--sample", type=int, metavar="N", help="the cells that ranking scores (default: 200)")
+    add = parser.add_argument_group("compare").add_argument
+    add(
+        "--arch",
+        nargs="+",
+        action="extend",
+        help="the cells or runs' folders to compare; the baselines ResNet and PlainCNN are added",
+    )
+    add(
+        "--params",
+        type=float,
+        metavar="X",
+        help="the parameters of every network, in millions (default: those of the first)",
+    )
     return parser
 
 
-def _check(args: Any, rest: list[str]) -> None:
-    if not args.name:
-        raise UserError(f"name one of {', '.join(PLANS)}")
-    if args.name == "custom" and not args.settings:
-        raise UserError("custom needs --settings")
-    if args.settings and args.name not in ("custom", "ranking", "benchmark"):
-        raise UserError("only custom, ranking and benchmark take --settings")
-    if args.name == "compare" and not args.arch:
-        raise UserError("compare needs --arch")
-    if args.name != "compare" and (args.arch or args.params is not None):
-        raise UserError("only compare takes --arch and --params")
+def _check(name: str, args: Any, rest: list[str]) -> None:
+    of_searches = [x for x in _names() if x != "compare"]
+    takers = {
+        "settings": ["custom", "ranking", "benchmark"],
+        "train": [x for x in _names() if x not in ("ranking", "benchmark")],
+        "table": of_searches,
+        "column": of_searches,
+        "repeats": ["evnas_protocol", "benchmark"],
+        "algos": ["benchmark"],
+        "sample": ["ranking"],
+        "arch": ["compare"],
+        "params": ["compare"],
+    }
+    for option, names in takers.items():
+        if getattr(args, option) is not None and name not in names:
+            raise UserError(f"{name} does not take --{option}, which is for {', '.join(names)}")
     if args.params is not None and not args.params > 0:
         raise UserError(f"--params must be above 0, not {args.params}")
     if any(word.partition("=")[0] == "--seed" for word in rest):
@@ -71,39 +128,72 @@ def _check(args: Any, rest: list[str]) -> None:
         raise UserError(f"--seeds must be at least 0, not {min(args.seeds)}")
     if args.repeats is not None and args.repeats < 1:
         raise UserError(f"--repeats must be at least 1, not {args.repeats}")
-    if args.sample < 2:
+    if args.sample is not None and args.sample < 2:
         raise UserError(f"--sample must be at least 2, not {args.sample}")
 
 
-def _start(argv: list[str], folder: Path | None = None, device: Settings | None = None) -> None:
-    args, rest = _parser().parse_known_args(argv)
-    _check(args, rest)
-    if args.name == "benchmark":
-        return benchmark.run(args, rest, _folder(args))
-    args.resume = args.resume or folder
-    kind = Comparison if args.name == "compare" else Searches
-    kind(args, rest, folder or _folder(args), device or {}).run(argv)
+def _options(args: Any) -> Settings:
+    """Return the given flags that a plan holds as they are."""
+    table = args.table and str(Path(args.table).expanduser().resolve())
+    options = {"table": table, "column": args.column, "repeats": args.repeats}
+    options |= {"sample": args.sample, "seeds": args.seeds}
+    return {name: x for name, x in options.items() if x is not None}
+
+
+def _new_plan(args: Any, rest: list[str], folder: Path) -> Plan:
+    _check(args.name, args, rest)
+    if args.name == "custom" and not args.settings:
+        raise UserError("custom needs --settings")
+    if args.name == "compare" and not args.arch:
+        raise UserError("compare needs --arch")
+    plan = replace(Plan(args.name, {}, [], str(folder.resolve())), **_options(args))
+    if args.train is not None:
+        training = plans.quoted_flags(TrainFlags, args.train, "--train")
+        plan.training = plans.with_absolute_paths(training, TrainFlags.resolve(training))
+    module = {"benchmark": benchmark, "compare": comparison}.get(args.name, searches)
+    return module.complete(plan, args, rest)
+
+
+def _stored_plan(args: Any, rest: list[str], folder: Path) -> tuple[Plan, Settings]:
+    """Return the plan of --resume, and the flags such as --gpu that replace its own this time."""
+    plan = plans.read_stored(folder)["plan"]
+    _check(plan.name, args, rest)
+    overrides = (TrainFlags if plan.name == "compare" else SearchFlags).parse(None, rest)
+    fixed = overrides.keys() - RunFlags.on_resume("free")
+    fixed |= {x for x in ("settings", "train", "algos", "arch", "params") if getattr(args, x)}
+    if fixed:
+        raise UserError(
+            f"--resume keeps the plan of {folder}, so it cannot take --{min(fixed)}: to add rows, "
+            "repeat the whole command with them"
+        )
+    if overrides.keys() & {"gpu", "device"}:  # either replaces both
+        overrides = {"gpu": None, "device": None} | overrides
+    if plan.name == "benchmark" and args.repeats:  # which counts its seeds
+        plan = replace(plan, seeds=[])
+    return replace(plan, **_options(args)), overrides
 
 
 def _folder(args: Any) -> Path:
-    return Path(os.path.expanduser(args.save or f"runs/{args.name}"))
-
-
-def _resume(folder: Path, more: list[str], device: Settings) -> None:
-    before = utils.read_json(folder / "experiment.json")
-    args = _parser().parse_known_args(before["arguments"])[0]
-    if more[:1] == [args.name]:  # the whole command has been given again
-        more = more[1:]
-    # Relative paths start where it began or, if that has been renamed, as far from its folder.
-    directory = Path(before["directory"])
-    moved = folder / os.path.relpath(directory, directory / _folder(args))
-    with contextlib.chdir(next(path for path in (directory, moved, Path()) if path.is_dir())):
-        _start([*before["arguments"], *more], folder, device)
+    save = Path(args.save or f"runs/{args.name}").expanduser()
+    if not args.resume:
+        return save
+    folder = Path(args.resume).expanduser()
+    is_saved_there = bool(args.name) and save.resolve() == folder.resolve()  # as a job is
+    if not (is_saved_there or (folder / "experiment.json").is_file()):
+        raise UserError(f"--resume {folder} holds no experiment")
+    if args.save and save.resolve() != folder.resolve():
+        raise UserError(f"--save contradicts --resume: the experiment continues in {folder}")
+    return folder
 
 
 def _with_lone_flags_quoted(argv: Sequence[str]) -> list[str]:
-    """argparse would take a lone flag, such as "--race", for one of its own and not for a row."""
-    switches = {name for name, x in vars(SearchFlags()).items() if isinstance(x, bool)}
+    """Put a space before a row that is a single flag, such as "--race".
+
+    argparse would otherwise take it for one of its own flags, and not for a value.
+    """
+    switches = {
+        name for name, x in vars(SearchFlags.with_extensions()()).items() if isinstance(x, bool)
+    }
     words: list[str] = []
     among_rows = False
     for word in argv:
@@ -116,23 +206,31 @@ def _with_lone_flags_quoted(argv: Sequence[str]) -> list[str]:
     return words
 
 
+def _parse(argv: list[str]) -> tuple[Any, list[str]]:
+    """Return the experiment's own flags, and the words that are flags of its runs."""
+    # Without a name, argparse would take the value of a run's flag, as in --device cpu, for one.
+    is_named = not {*_names(), "-h", "--help"}.isdisjoint(argv)
+    is_resumed = any(word.partition("=")[0] == "--resume" for word in argv)
+    return _parser(with_name=is_named or not is_resumed).parse_known_args(argv)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors():
         argv = _with_lone_flags_quoted(sys.argv[1:] if argv is None else argv)
-        parser = Parser(None)
-        parser.add_argument("--resume", type=lambda name: Path(name).expanduser().resolve())
-        parser.add_argument("--gpu", type=int)
-        parser.add_argument("--device")
-        if {"-h", "--help"} & set(argv) or not parser.parse_known_args(argv)[0].resume:
-            return _start(argv)
-        args, more = parser.parse_known_args(argv)
-        if (args.resume / "experiment.json").is_file():
-            device = {"gpu": args.gpu, "device": args.device}
-            _resume(args.resume, more, device if args.device or args.gpu is not None else {})
-        elif _folder(_parser().parse_known_args(more)[0]).resolve() == args.resume:
-            _start(argv)  # the same folder as --save
+        args, rest = _parse(argv)
+        if not (args.name or args.resume):
+            raise UserError(f"name one of {', '.join(_names())}")
+        folder, overrides = _folder(args), Settings()
+        if args.name:
+            plan = _new_plan(args, rest, folder)
         else:
-            raise UserError(f"--resume {args.resume} holds no experiment")
+            plan, overrides = _stored_plan(args, rest, folder)
+        kinds: dict[str, type[series.Experiment]] = {
+            "benchmark": benchmark.Benchmark,
+            "compare": comparison.Comparison,
+        }
+        experiment = kinds.get(plan.name, searches.Searches)(plan, folder, overrides)
+        experiment.run(argv, accepts_other_code=bool(args.resume))
 
 
 if __name__ == "__main__":

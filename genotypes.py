@@ -38,7 +38,7 @@ _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\xa0\u2009\u202f", "''''   
 
 
 def darts_edges(nodes: int) -> list[tuple[int, int]]:
-    """Each row's (source state, target state), in a DARTS cell. States 0 and 1 are its inputs."""
+    """Return each row's (source, target) in a DARTS cell. States 0 and 1 are its inputs."""
     return [(source, target) for target in range(2, 2 + nodes) for source in range(target)]
 
 
@@ -68,6 +68,9 @@ class Genotype201(NamedTuple):
 Cell = Genotype | Genotype201
 
 
+# Part 1: genes, and the cells that they stand for.
+
+
 def _as_genes(alpha: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     alpha = np.asarray(alpha, dtype=np.float64)
     if alpha.shape != shape or not np.isfinite(alpha).all():
@@ -76,7 +79,7 @@ def _as_genes(alpha: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _kept(alpha: np.ndarray, names: Sequence[str]) -> Iterator[tuple[int, int, int]]:
-    """EvNAS's Figure 1: the (cell type, row, column) of each operation that a cell keeps."""
+    """Yield the (cell type, row, column) of each operation that a cell keeps: EvNAS's Figure 1."""
     nodes = _nodes(alpha)
     edges = darts_edges(nodes)
     for kind, genes in enumerate(_as_genes(alpha, (2, len(edges), len(names)))):  # normal, reduce
@@ -94,12 +97,12 @@ def _kept(alpha: np.ndarray, names: Sequence[str]) -> Iterator[tuple[int, int, i
 
 
 def _nodes(alpha: np.ndarray) -> int:
-    """As many as its rows are for. The papers' 14 rows make 4."""
+    """Return the number of nodes that alpha has rows for. The papers' 14 rows make 4 nodes."""
     return next((n for n in range(1, 20) if np.shape(alpha)[1:2] == (len(darts_edges(n)),)), 4)
 
 
 def derive(alpha: np.ndarray, primitives: _Names = None) -> Genotype:
-    """The cell that a 2 x edges x operations array stands for."""
+    """Return the DARTS cell that a 2 x edges x operations array stands for."""
     names, nodes = primitives or PRIMITIVES, _nodes(alpha)
     edges = darts_edges(nodes)
     cell = Genotype([], list(range(2, 2 + nodes)), [], list(range(2, 2 + nodes)))
@@ -117,20 +120,20 @@ def decode(alpha: np.ndarray, k: float = 1.0, primitives: _Names = None) -> np.n
 
 
 def derive_201(alpha: np.ndarray, primitives: _Names = None) -> Genotype201:
-    """The cell of a 6 x operations array: each edge's strongest, which may be `none`."""
+    """Return the cell of a 6 x operations array: each edge's strongest operation, even `none`."""
     names = primitives or PRIMITIVES_201
     alpha = _as_genes(alpha, (len(EDGES_201), len(names)))
     return Genotype201(tuple(names[column] for column in alpha.argmax(-1)))
 
 
 def decode_201(alpha: np.ndarray, k: float = 1.0, primitives: _Names = None) -> np.ndarray:
-    """`decode` for such an array."""
+    """Equation 2 for NAS-Bench-201: k for each edge's strongest operation, and 0 elsewhere."""
     alpha = _as_genes(alpha, (len(EDGES_201), len(primitives or PRIMITIVES_201)))
     return k * np.eye(alpha.shape[-1])[alpha.argmax(-1)]
 
 
 def encode(cell: Cell, primitives: _Names = None) -> np.ndarray:
-    """Genes from which this cell derives. A ValueError says why there are none."""
+    """Return genes from which this cell derives. If there are none, a ValueError says why."""
     names = list(primitives or (PRIMITIVES_201 if isinstance(cell, Genotype201) else PRIMITIVES))
     for *_, op in connections(cell):
         if op not in names:
@@ -148,8 +151,11 @@ def encode(cell: Cell, primitives: _Names = None) -> np.ndarray:
     return genes
 
 
+# Part 2: a cell as a graph.
+
+
 def nested(cell: Genotype) -> Genotype:
-    """The cell as pt.darts writes it, with a list of two entries for each node."""
+    """Return the cell as pt.darts writes it, with a list of two entries for each node."""
 
     def by_node(entries: list[tuple[str, int]]) -> Any:
         return [list(entries[n : n + 2]) for n in range(0, len(entries), 2)]
@@ -158,7 +164,7 @@ def nested(cell: Genotype) -> Genotype:
 
 
 def connections(cell: Cell) -> list[tuple[str, int, int, str]]:
-    """A cell as (cell type, source state, target state, operation) items."""
+    """Return a cell's edges, as (cell type, source state, target state, operation)."""
     if isinstance(cell, Genotype201):
         return [("normal", *edge, op) for edge, op in zip(EDGES_201, cell.ops, strict=True)]
     return [
@@ -169,7 +175,7 @@ def connections(cell: Cell) -> list[tuple[str, int, int, str]]:
 
 
 def live_connections(cell: Cell) -> list[tuple[str, int, int, str]]:
-    """Those on a path from a cell's input to its output."""
+    """Return the edges that lie on a path from a cell's input to its output."""
     inputs = 1 if isinstance(cell, Genotype201) else 2
     fed = {(kind, state) for kind in ("normal", "reduce") for state in range(inputs)}
     read = {(kind, state) for kind, states in outputs(cell).items() for state in states}
@@ -184,17 +190,20 @@ def live_connections(cell: Cell) -> list[tuple[str, int, int, str]]:
 
 
 def outputs(cell: Cell) -> dict[str, Sequence[int]]:
-    """For each cell type, the states that make its output."""
+    """Return, for each cell type, the states that make its output."""
     if isinstance(cell, Genotype201):
         return {"normal": [3]}
     return {"normal": cell.normal_concat, "reduce": cell.reduce_concat}
 
 
 def is_dead(cell: Cell) -> bool:
-    """Whether no path leads from a cell's input to its output. Its network can only guess."""
+    """Tell whether no path leads from a cell's input to its output. Its network can only guess."""
     alive = {kind for kind, *_ in live_connections(cell)}
     # A DARTS cell's inputs, states 0 and 1, may themselves be part of its output.
     return any(kind not in alive and min(states) > 1 for kind, states in outputs(cell).items())
+
+
+# Part 3: reading a cell from its text.
 
 
 def parse(text: str, any_operation: bool = False) -> Cell:
@@ -300,7 +309,9 @@ def _parse_201(text: str, known: _Names) -> Genotype201:
     return Genotype201(tuple(ops))
 
 
-# The published cells. NEvoNAS's were read from its authors' pictures, which do not show the order
+# Part 4: the published cells.
+#
+# NEvoNAS's were read from its authors' pictures, which do not show the order
 # of a node's two entries. Checkpoint keys depend on that order, so load NEvoNAS weights with
 # their own genotype.pickle.
 # fmt: off

@@ -104,7 +104,7 @@ class _NetworkDARTS(nn.Module):
         self.classifier = nn.Linear(widths[-1], num_classes)
 
     def _build_stem(self, in_channels: int, C: int) -> int:
-        """Returns its width."""
+        """Build the stem, and return its number of output channels."""
         raise NotImplementedError
 
     def _classify(self, s0: Tensor, s1: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -176,12 +176,12 @@ class Network201(nn.Module):
 
 
 def count_params(net: nn.Module) -> int:
-    """Trainable parameters, without the auxiliary head."""
+    """Count the trainable parameters, without the auxiliary head."""
     return sum(p.numel() for name, p in net.named_parameters() if "auxiliary_head" not in name)
 
 
 def count_madds(net: nn.Module, image_shape: tuple[int, ...]) -> int:
-    """Multiply-adds for one (channels, height, width) image: as in the papers, of convolutions."""
+    """Count the multiply-adds for one image. As in the papers, only convolutions count."""
     counts, was_training = [], net.training
 
     def count(layer: nn.Module, _: object, out: Tensor) -> None:

@@ -27,7 +27,7 @@ class MixedOp(nn.Module):
         self._ops = nn.ModuleList(ops)
 
     def forward(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Equation 1."""
+        """Equation 1: the sum of all operations' outputs, each times its weight."""
         return cast(Tensor, sum(w * op(x) for w, op in zip(weights, self._ops, strict=True)))
 
 
@@ -51,7 +51,7 @@ class MixedNodes(nn.Module):
         )
 
     def operations(self) -> list[tuple[int, int, int, int, nn.Module]]:
-        """(row, column, source, target, module) of every operation but `none`, source by source."""
+        """List (row, column, source, target, module) of every operation but `none`, by source."""
         edges: list[Any] = list(self._ops)
         return [
             (row, column, source, target, op)
@@ -61,7 +61,7 @@ class MixedNodes(nn.Module):
         ]
 
     def mix(self, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
-        """The nodes that follow from the input states; weights is (edges, operations)."""
+        """Compute the nodes from the input states. `weights` is (edges, operations)."""
         states = dict(enumerate(inputs))
         for row, (source, target) in sorted(enumerate(self.edges), key=lambda edge: edge[1]):
             x = self._ops[row](states[source], weights[row])

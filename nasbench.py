@@ -19,11 +19,12 @@ import genotypes
 import utils
 from genotypes import Cell
 from loading import formats
+from runtime.blueprints import parse_cell, read_arch
 from runtime.flags import Parser
-from runtime.spaces import parse_cell, read_arch, space_of
+from runtime.spaces import space_of
 from utils import UserError, say
 
-# Our column: NATS-Bench's (entry, split).
+# For each of our columns, NATS-Bench's (data set, split).
 _NATS_COLUMNS = {
     "cifar10_valid": ("cifar10-valid", "x-valid"),
     "cifar10_test": ("cifar10", "ori-test"),
@@ -45,7 +46,7 @@ def _unpickle(path: Path) -> Any:
 
 
 def _read_nats_entry(path: Path) -> dict[str, float]:
-    """Accuracies after 200 epochs, as means over the seeds."""
+    """Return a cell's accuracies after 200 epochs, as means over the seeds."""
     entry = _unpickle(path)
     try:
         return {
@@ -122,8 +123,8 @@ class Table:
 
     def check(self, space: str, column: str | None = None) -> None:
         first = parse_cell(next(iter(self._rows)), self.path)
-        if (found := space_of(first).name) != space:
-            raise UserError(f"{self.path} holds cells of the {found} space, not of {space}")
+        if (its_space := space_of(first).name) != space:
+            raise UserError(f"{self.path} holds cells of the {its_space} space, not of {space}")
         if column:
             self.accuracy(first, column)
 
@@ -138,7 +139,7 @@ class Table:
         return row[column]
 
     def report(self, cell: Cell) -> str:
-        """The cell's accuracies and ranks, as lines of text."""
+        """Format a cell's accuracies and ranks as lines of text."""
         trained = "trained for 200 epochs" if self.path.is_dir() else "trained"
         lines = [f"{trained}, according to {self.path}:"]
         for column, value in self.accuracies(cell).items():
@@ -161,10 +162,12 @@ class Table:
 def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors():
         parser = Parser(__doc__)
-        parser.add_argument("table")
+        parser.add_argument("table", help="a CSV file, or the folder of the NATS-Bench download")
         wanted = parser.add_mutually_exclusive_group(required=True)
-        wanted.add_argument("cell", nargs="?", help="whatever --arch takes")
-        wanted.add_argument("--csv", type=Path, help="write the whole table to this file")
+        wanted.add_argument(
+            "cell", nargs="?", help="a cell as text, a file that holds one, or a search's folder"
+        )
+        wanted.add_argument("--csv", type=Path, help="convert the whole table to this CSV file")
         args = parser.parse_args(argv)
         if args.csv:
             Table(args.table).write_csv(args.csv.expanduser())

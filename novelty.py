@@ -12,7 +12,7 @@ Architecture = Iterable[Hashable]
 
 
 def dissimilarity(first: Architecture, second: Architecture) -> float:
-    """Of one pair: 0 for equal architectures, and 1 for two with no item in common."""
+    """Return 0 for two equal architectures, and 1 for two that have no item in common."""
     a, b = set(first), set(second)
     return 1 - len(a & b) / len(a | b)
 
@@ -38,8 +38,8 @@ def novelty(
     for to_archive in distance[:survivors, len(population) :]:
         to_archive[np.flatnonzero(to_archive == 0)[:1]] = np.inf
     nearest = np.sort(distance)[:, :k]
-    found = np.isfinite(nearest)  # there may be fewer than k
-    return np.where(found, nearest, 0).sum(1) / np.maximum(found.sum(1), 1)
+    exists = np.isfinite(nearest)  # there may be fewer than k
+    return np.where(exists, nearest, 0).sum(1) / np.maximum(exists.sum(1), 1)
 
 
 class Archive(set[frozenset[Hashable]]):

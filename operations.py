@@ -119,7 +119,7 @@ class FactorizedReduce(nn.Module):
 
 
 class ResidualBlock(nn.Module):
-    """Between NAS-Bench-201's stages: twice the channels at half the size."""
+    """The block between NAS-Bench-201's stages, which doubles the channels and halves the size."""
 
     def __init__(self, C_in: int) -> None:
         super().__init__()

@@ -1,9 +1,10 @@
-"""Train a cell's network on large images, in ImageNet's mobile setting: P-DARTS's recipe.
+"""Train a cell's network on large images, by P-DARTS's recipe for ImageNet's mobile setting.
 
     torchrun --nproc_per_node 8 train_imagenet.py --arch EvNAS_A --dataset /datasets/imagenet
     python train_imagenet.py --dataset shapes --image_size 32 --layers 3 --epochs 2
 
-A data set's folder holds train/ and val/, each with a folder per class.
+The data set's folder holds train/ and val/, each with one folder per class. The images are read
+from disk as they are needed, so the data set need not fit into memory.
 """
 
 from collections.abc import Sequence
@@ -15,31 +16,61 @@ import torch
 
 import train_final
 import utils
-from runtime.datasets import Data, Use
-from runtime.flags import LAYERS, WIDTH, flag
+from loading import image_stream
+from loading.flags import ImageFlags
+from runtime.datasets import Data, DataRequest
+from runtime.flags import SPEED, flag, like
+from train_final import TrainFlags
 
 
 @dataclass
-class ImageNetFlags(train_final.TrainFlags):
-    SCRIPT = "train_imagenet"
-    IMAGENET = True
-    OVERRIDES = []  # noqa: RUF012
+class ImageNetFlags(ImageFlags, TrainFlags):
+    """train_final.py's flags, with the defaults of the ImageNet recipe."""
 
-    dataset: Any = flag("imagenet", "a folder or an .npz; imagenet is --data, or imagenet/ in it")
-    image_size: int | None = flag(224, "the side of the square crops", low=8, high=4096)
-    epochs: int = flag(250, "passes over the training images", low=1)
-    init_channels: int = flag(48, "the first cell's width", **WIDTH)
-    layers: int = flag(14, "cells; two of them reduce", **LAYERS)
-    batch_size: int = flag(256, "images a training step, over all processes", low=2)
-    learning_rate: float = flag(0.1, "the initial rate; 0.5 suits a batch of 1024", above=0)
-    weight_decay: float = flag(3e-5, "on every parameter", low=0)
-    cutout: bool = flag(False, "blank a random square of each training image")
-    drop_path_prob: float = flag(0.0, "what drop-path rises to", low=0, high=0.99)
-    label_smooth: float = flag(0.1, "the share of a target spread over all classes", low=0, high=1)
-    lr_scheduler: str = flag("linear", "how the rate falls to 0", choices=("cosine", "linear"))
-    warmup_epochs: int | None = flag(None, "(default: 5 for a batch above 256, else 0)", low=0)
-    workers: int | None = flag(None, "loaders a process (default: up to 8)", low=0, free=True)
-    draft: bool = flag(True, "decode JPEGs no larger than needed, and jitter colours quickly")
+    SCRIPT = "train_imagenet"
+    PRESETS = []  # noqa: RUF012
+    IMAGENET = True
+
+    dataset: Any = like(
+        TrainFlags,
+        "dataset",
+        "imagenet",
+        "the images: a folder or an .npz file. imagenet means the folder --data if that has a "
+        "train/, and otherwise imagenet/ inside it.",
+    )
+    image_size: int | None = like(
+        ImageFlags, "image_size", 224, "the side of the square crops that the network sees"
+    )
+    epochs: int = like(TrainFlags, "epochs", 250)
+    init_channels: int = like(TrainFlags, "init_channels", 48)
+    layers: int = like(TrainFlags, "layers", 14)
+    batch_size: int = like(TrainFlags, "batch_size", 256)
+    learning_rate: float = like(
+        TrainFlags, "learning_rate", 0.1, "the initial learning rate; use 0.5 with a batch of 1024"
+    )
+    weight_decay: float = like(TrainFlags, "weight_decay", 3e-5)
+    cutout: bool = like(TrainFlags, "cutout", False)
+    drop_path_prob: float = like(TrainFlags, "drop_path_prob", 0.0)
+    label_smooth: float = like(TrainFlags, "label_smooth", 0.1)
+    lr_scheduler: str = like(TrainFlags, "lr_scheduler", "linear")
+    warmup_epochs: int | None = like(
+        TrainFlags,
+        "warmup_epochs",
+        None,
+        "the epochs over which the learning rate rises (default: 5 for a batch above 256, else 0)",
+    )
+    workers: int | None = flag(
+        None,
+        "the processes that read images for each GPU (default: one per core, up to 8)",
+        SPEED,
+        low=0,
+        on_resume="free",
+    )
+    draft: bool = flag(
+        True,
+        "load faster, by decoding large JPEGs at a reduced size and by a quicker colour jitter",
+        SPEED,
+    )
 
     def __post_init__(self) -> None:
         if self.dataset == "imagenet":
@@ -48,20 +79,17 @@ class ImageNetFlags(train_final.TrainFlags):
             self.warmup_epochs = 5 if self.batch_size > 256 else 0
         super().__post_init__()
 
-    def load_data(self, device: torch.device, use: Use) -> Data:
-        utils.need("loading/", "train_imagenet.py")
-        from loading import image_stream
-
-        return image_stream.load(self, device, use)
+    def load_data(self, device: torch.device, request: DataRequest) -> Data:
+        return image_stream.load(self, device, request)
 
 
 def imagenet_folder(data: Path) -> str:
-    """DARTS's --data is the folder that holds imagenet/. P-DARTS's is that folder itself."""
+    """Find ImageNet. DARTS's --data is the folder that holds imagenet/, and P-DARTS's is that."""
     return str(data if (data / "train").is_dir() else data / "imagenet")
 
 
 def train(**settings: Any) -> dict[str, Any]:
-    """Train a network; returns result.json's content, and the run's `folder`."""
+    """Train a network, and return the content of its result.json, with the run's `folder` added."""
     return train_final.run(ImageNetFlags, settings)
 
 

@@ -1,8 +1,8 @@
-"""Pictures of cells and runs. They need matplotlib, and no other program.
+"""Draw cells and runs. This needs matplotlib.
 
-    python visualize.py EvNAS_A cell.svg    a cell, from whatever --arch takes: PNG, SVG or PDF
-    python visualize.py RUN_FOLDER          a run's pictures, into its folder
-    python visualize.py RUN RUN... all.png  several searches, or trainings, in one picture
+    python visualize.py EvNAS_A cell.svg    draw a cell, as PNG, SVG or PDF
+    python visualize.py RUN_FOLDER          draw a run's pictures into its folder
+    python visualize.py RUN RUN... all.png  compare several searches, or several trainings
 
 Lines differ by their dashes and markers, never by colour alone.
 """
@@ -19,15 +19,18 @@ import numpy as np
 import genotypes
 import novelty
 import utils
+from runtime.blueprints import read_arch
 from runtime.flags import Parser
-from runtime.run_folder import read_history
-from runtime.searches import Member
-from runtime.spaces import read_arch
+from runtime.members import Member
+from runtime.run_files import read_history
 from utils import UserError
 
 _Records = list[dict[str, Any]]  # members or lines of history, as a run's files hold them
-_MEASURES = {"params": ("parameters (M)", 1e6), "madds": ("MACs (M)", 1e6)}  # label and unit
-_MEASURES["latency"] = "latency (ms)", 1
+_MEASURES = {  # the label and the unit of each cost's axis
+    "params": ("parameters (M)", 1e6),
+    "madds": ("multiply-adds (M)", 1e6),
+    "latency": ("latency (ms)", 1),
+}
 _STYLES = [(style, f"C{n}") for n, style in enumerate("o- s-- ^: D-. v- x-- *:".split())]
 
 
@@ -60,7 +63,7 @@ def _save(figure: Any, path: str | Path) -> None:
 
 
 def _columns(names: list[str], edges: list[tuple[int, int, str]]) -> np.ndarray:
-    """Each state's place, in inches, with room before it for its longest label."""
+    """Return each state's position in inches, with room before it for its longest label."""
     longest = [max([0, *(len(op) for _, t, op in edges if t == n)]) for n in range(len(names))]
     return np.cumsum(0.55 + 0.075 * np.array(longest)) - 0.25
 
@@ -88,10 +91,10 @@ def _draw_graph(axes: Any, names: list[str], edges: list[tuple[int, int, str]]) 
 
 def draw_cell(cell: genotypes.Cell, path: str | Path, caption: str = "") -> None:
     """An edge starts at a dot and passes behind any bars on its way to its arrowhead."""
-    found = genotypes.connections(cell)
+    connections = genotypes.connections(cell)
     graphs = {}
-    for kind in dict.fromkeys(kind for kind, *_ in found):
-        edges = [(s, t, op) for k, s, t, op in found if k == kind and op != "none"]
+    for kind in dict.fromkeys(kind for kind, *_ in connections):
+        edges = [(s, t, op) for k, s, t, op in connections if k == kind and op != "none"]
         if isinstance(cell, genotypes.Genotype201):
             graphs["cell"] = ["in", "1", "2", "out"], edges
         else:
@@ -111,7 +114,7 @@ def draw_cell(cell: genotypes.Cell, path: str | Path, caption: str = "") -> None
 
 
 def _plot(axes: Any, x_label: str, y_label: str, curves: dict[str, Sequence[float]]) -> None:
-    """Curves over generations or epochs 1, 2, ..."""
+    """Plot curves over the generations or epochs 1, 2, and so on."""
     lines = []
     for values, (style, colour) in zip(curves.values(), itertools.cycle(_STYLES)):
         steps = range(1, len(values) + 1)
@@ -130,12 +133,12 @@ def _diversity(population: _Records) -> float:
 
 
 def _fitnesses(population: _Records) -> list[float]:
-    """Of those that are not ruled out. If all are, the curves have a gap."""
+    """Return the fitness of those that are not ruled out. If all are, NaN leaves a gap."""
     return [x["fitness"] for x in population if x["fitness"] is not None] or [np.nan]
 
 
 def draw_search(history: _Records, path: str | Path) -> None:
-    """Fitness, and the mean dissimilarity between members, by generation."""
+    """Draw the fitness, and the mean dissimilarity between members, by generation."""
     populations = [line["population"] for line in history]
     fitness = list(map(_fitnesses, populations))
     figure = _figure(9, 3.2)
@@ -151,7 +154,7 @@ def draw_search(history: _Records, path: str | Path) -> None:
 def draw_front(
     population: _Records, front: _Records, path: str | Path, names: list[str] | None = None
 ) -> None:
-    """A population and its numbered front: fitness against these measures, or all the others."""
+    """Draw a population and its numbered front: the fitness against `names`, or all figures."""
     names = names or [name for name in front[0] if name not in ("genotype", "fitness")]
     figure = _figure(4.5 * len(names), 3.8)
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
@@ -189,7 +192,7 @@ def draw_training(history: _Records, path: str | Path) -> None:
 
 
 def draw_confusion(confusion: list[list[int]], classes: list[str], path: str | Path) -> None:
-    """A row for each true class, shaded by its shares. Counts and names show where they fit."""
+    """Draw a confusion matrix with a row for each true class, and counts where they fit."""
     counts, side = np.array(confusion), min(12, 2.5 + 0.45 * len(classes))
     shares = 100 * counts / np.maximum(counts.sum(1, keepdims=True), 1)
     figure = _figure(side + 1.2, side)
@@ -211,7 +214,7 @@ def draw_confusion(confusion: list[list[int]], classes: list[str], path: str | P
 def draw_comparison(
     runs: dict[str, Any], y_label: str, path: str | Path, x_label: str = "generation"
 ) -> None:
-    """Like the EvNAS paper's Figure 6: each setting's mean ± deviation."""
+    """Draw each setting's mean ± standard deviation over seeds, like EvNAS's Figure 6."""
     figure = _figure(8, 4.5)
     axes = figure.subplots()
     # Under a budget of queries, a search that has ended keeps its last value.
@@ -224,14 +227,14 @@ def draw_comparison(
         early = [np.mean(seeds, 0)[len(seeds[0]) // 10] for seeds in runs.values()]
         axes.set_ylim(0, 1.2 * max(early) or None)  # the first few cells would set the scale
     for seeds, (_, colour) in zip(runs.values(), itertools.cycle(_STYLES)):
-        mean, deviation = np.mean(seeds, 0), np.std(seeds, 0, ddof=min(1, len(seeds) - 1))
+        mean, std = np.mean(seeds, 0), np.std(seeds, 0, ddof=min(1, len(seeds) - 1))
         steps = range(1, len(mean) + 1)
-        axes.fill_between(steps, mean - deviation, mean + deviation, color=colour, alpha=0.12, lw=0)
+        axes.fill_between(steps, mean - std, mean + std, color=colour, alpha=0.12, lw=0)
     _save(figure, path)
 
 
 def draw_run(folder: Path) -> None:
-    """All the pictures of a search or a training, finished or not."""
+    """Draw all the pictures of a search or a training, finished or not."""
     history = read_history(folder)
     result = utils.read_json(path) if (path := folder / "result.json").exists() else {}
     if "population" in history[0]:
@@ -243,9 +246,9 @@ def draw_run(folder: Path) -> None:
         settings = result.get("training") or (utils.read_json(config) if config.exists() else {})
         around = ""
         if settings.get("skeleton", "papers") != "papers":
-            import networks
+            from whole_networks import recipe
 
-            around = networks.describe(cell, settings).partition(";")[0]
+            around = recipe.describe(cell, settings).partition(";")[0]
         draw_cell(cell, folder / "cell.png", around)
     if "front" in result and "training" in result["front"][0]:  # of whole networks
         asked = utils.read_json(folder / "config.json")["objectives"]
@@ -256,7 +259,7 @@ def draw_run(folder: Path) -> None:
 
 
 def _draw_runs(folders: list[str], path: str) -> None:
-    """The searches' best fitness by generation, or the trainings' test accuracy by epoch."""
+    """Draw searches' best fitness by generation, or trainings' test accuracy by epoch."""
     histories = {folder: read_history(_run_folder(folder)) for folder in folders}
     searches = ["population" in history[0] for history in histories.values()]
     if any(searches) != all(searches):
@@ -283,8 +286,12 @@ def _run_folder(name: str) -> Path:
 def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors():
         parser = Parser(__doc__)
-        parser.add_argument("source", help="a cell, as --arch takes it, or a run's folder")
-        parser.add_argument("more", nargs="*", help="any further runs, and a .png, .svg or .pdf")
+        parser.add_argument(
+            "source", help="a published cell's name, a cell as text or in a file, or a run's folder"
+        )
+        parser.add_argument(
+            "more", nargs="*", help="any further runs, and last the picture to write"
+        )
         args = parser.parse_args(argv)
         if not args.more:
             draw_run(_run_folder(args.source))

@@ -1,4 +1,4 @@
-"""How a network is run fast: subclasses of runtime.training.Backend, and the choice of one."""
+"""Fast ways to run a network: subclasses of runtime.backend.Backend, and the choice of one."""
 
 from dataclasses import replace
 
@@ -9,45 +9,51 @@ import utils
 from backends import check, probes, threads
 from backends.cpu import Cpu
 from backends.cuda import Cuda
-from runtime.training import Backend, Verdict, Work
+from backends.fast import FastBackend
+from runtime import devices
+from runtime.backend import Backend, BackendOptions, CheckResults
 
 _ALL = "the fast path"
 
 
-def fastest(device: torch.device) -> type[Cpu]:
-    return Cuda if device.type == "cuda" else Cpu
+def fastest(device: torch.device) -> type[FastBackend]:
+    return {"cuda": Cuda, "cpu": Cpu}.get(device.type, FastBackend)
 
 
-def choose(net: nn.Module, work: Work) -> Backend:
-    """The fastest back end that gives the plain definition's results on this device.
+def choose(net: nn.Module, options: BackendOptions) -> Backend:
+    """Return the fastest back end that gives the plain modules' results on this device.
 
-    It is checked unless the run's verdict covers all of this network's kinds of layers. What has
-    failed for one network stays off for the later ones.
+    It is checked first, unless the run has already checked all of this network's kinds of layers.
+    What has failed for one network stays off for the later ones.
     """
-    if work.device.type == "cpu":
+    if options.device.type == "cpu":
         threads.sleep_when_crowded()
-    kind, verdict, layers = fastest(work.device), work.verdict, check.kinds_of_layers(net, work)
-    has_values = work.device.type != "meta"
-    if has_values and _ALL not in verdict.failed and not layers <= verdict.checked:
-        verdict.failed |= _failures(kind, net, work)
-        verdict.checked |= layers
-    return Backend(net, work) if _ALL in verdict.failed else kind(net, work)
+    kind, checks, layers = (
+        fastest(options.device),
+        options.checks,
+        check.kinds_of_layers(net, options),
+    )
+    has_values = options.device.type != "meta"
+    if has_values and _ALL not in checks.failed and not layers <= checks.checked:
+        checks.failed |= _failures(kind, net, options)
+        checks.checked |= layers
+    return Backend(net, options) if _ALL in checks.failed else kind(net, options)
 
 
-def _failures(kind: type[Cpu], net: nn.Module, work: Work) -> set[str]:
-    """The parts that this network must go without, or the whole back end."""
+def _failures(kind: type[FastBackend], net: nn.Module, options: BackendOptions) -> set[str]:
+    """Return the fast paths that fail for this network, or the name of the whole back end."""
 
     def fault_without(parts: set[str]) -> str | None:
-        return _fault(kind, net, replace(work, verdict=Verdict(failed=parts)))
+        return _fault(kind, net, replace(options, checks=CheckResults(failed=parts)))
 
-    if not (why := fault_without(work.verdict.failed)):
+    if not (why := fault_without(options.checks.failed)):
         return set()
     off = set(kind.PARTS)
-    if off <= work.verdict.failed or (why := fault_without(off)):
-        utils.say(f"note: the fast path fails on {work.device} ({why}); using --backend plain")
+    if off <= options.checks.failed or (why := fault_without(off)):
+        utils.say(f"note: the fast path fails on {options.device} ({why}); using --backend plain")
         return {_ALL}
-    # Each comes back if it passes, together with those before it.
-    for part in (part for part in kind.PARTS if part not in work.verdict.failed):
+    # With all optional parts off it passes. Each is turned on again if it passes as well.
+    for part in (part for part in kind.PARTS if part not in options.checks.failed):
         if why := fault_without(off - {part}):
             kind.report_loss(part, why)
         else:
@@ -55,11 +61,11 @@ def _failures(kind: type[Cpu], net: nn.Module, work: Work) -> set[str]:
     return off
 
 
-def _fault(kind: type[Cpu], net: nn.Module, work: Work) -> str | None:
-    """All processes must take the same path, so a fault in one counts for all."""
-    tried = probes.of(net.to(work.device), work, {*kind.PARTS})
+def _fault(kind: type[FastBackend], net: nn.Module, options: BackendOptions) -> str | None:
+    """Return what is wrong, if anything. A fault in one of torchrun's processes counts for all."""
+    tried = probes.of(net.to(options.device), options, {*kind.PARTS})
     fault = next(filter(None, (check.fault(kind, *one) for one in tried)), None)
     # Reading the sum also raises if the fault has left the GPU unusable.
-    if utils.total(torch.tensor(float(fault is not None), device=work.device)):
+    if devices.total(torch.tensor(float(fault is not None), device=options.device)):
         return fault or "in another process"
     return None

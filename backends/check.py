@@ -1,4 +1,4 @@
-"""A back end against the plain definition, on a small batch, on the device that will be used."""
+"""Compares a back end with the plain modules, on a small batch and on the device to be used."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -10,23 +10,26 @@ import torch
 from torch import Tensor, nn
 
 import utils
-from backends.cpu import Cpu
+from backends.fast import FastBackend
 from operations import Zero
-from runtime.training import Backend, Work
+from runtime.backend import Backend, BackendOptions
 
 # Relative errors. Rounding flips a few ReLUs, which moves the gradients.
 LIMITS = {"logits": 1e-3, "gradients": 5e-2, "scored logits": 5e-2}
-# In half precision a deep network's own rounding is larger than that. So there the limits are on
-# what a back end's error exceeds one and a half times the plain modules' by.
+# In half precision a deep network's own rounding is larger than that. So there 1.5 times the plain
+# modules' error is subtracted from the back end's, and the limits apply to the rest.
 _IN_HALF = " in half precision"
 LIMITS |= {f"logits{_IN_HALF}": 5e-2, f"gradients{_IN_HALF}": 0.2, f"scored logits{_IN_HALF}": 5e-2}
 _LOSS_SCALE = 256  # keeps float16's gradients from vanishing
 
 
-def kinds_of_layers(net: nn.Module, work: Work) -> set[Hashable]:
-    """What a check of this network vouches for. A library picks its routine by such things."""
+def kinds_of_layers(net: nn.Module, options: BackendOptions) -> set[Hashable]:
+    """Return the kinds of layers that a check of this network covers.
+
+    Libraries such as cuDNN choose their routine by these properties, so each kind may fail alone.
+    """
     settings = "kernel_size", "stride", "padding", "dilation", "head"
-    use = work.dtype, work.trains, bool(work.gene_shape)
+    use = options.dtype, options.trains, bool(options.gene_shape)
 
     def kind(layer: nn.Module) -> Any:
         grouped, wide = getattr(layer, "groups", 1) > 1, getattr(layer, "in_channels", 0) >= 8
@@ -35,10 +38,10 @@ def kinds_of_layers(net: nn.Module, work: Work) -> set[Hashable]:
     return {kind(layer) for layer in net.modules() if not isinstance(layer, Zero | nn.Identity)}
 
 
-def fault(kind: type[Cpu], net: nn.Module, work: Work) -> str | None:
-    """What is wrong with this back end here, if anything."""
+def fault(kind: type[FastBackend], net: nn.Module, options: BackendOptions) -> str | None:
+    """Return what is wrong with this back end on this device, or None."""
     try:
-        for what, error in errors(kind, net, work).items():
+        for what, error in errors(kind, net, options).items():
             if not error < LIMITS[what]:
                 hint = "; --no_amp avoids that" if what.endswith(_IN_HALF) else ""
                 return f"its {what} are off by {100 * error:.3g} %{hint}"
@@ -47,31 +50,33 @@ def fault(kind: type[Cpu], net: nn.Module, work: Work) -> str | None:
     return None
 
 
-def errors(kind: type[Cpu], net: nn.Module, work: Work) -> dict[str, float]:
-    """Of the training pass and the scorer, in float32 and in the run's own precision."""
+def errors(kind: type[FastBackend], net: nn.Module, options: BackendOptions) -> dict[str, float]:
+    """Return the relative errors of training and scoring, in float32 and in the run's precision."""
 
     def results(backend: type[Backend], dtype: torch.dtype) -> dict[str, Tensor]:
-        with _on_trial(net, work), _without_tf32():
-            trial = backend(net, replace(work, dtype=dtype, trial=True))
+        with _on_trial(net, options), _without_tf32():
+            trial = backend(net, replace(options, dtype=dtype, trial=True))
             return dict(_results(trial, kind.calls_to_replay))
 
     exact = results(Backend, torch.float32)
 
-    def off(found: dict[str, Tensor]) -> dict[str, float]:
-        return {k: float((found[k] - x).norm() / (x.norm() + 1e-20)) for k, x in exact.items()}
+    def relative_errors(values: dict[str, Tensor]) -> dict[str, float]:
+        return {k: float((values[k] - x).norm() / (x.norm() + 1e-20)) for k, x in exact.items()}
 
-    found = off(results(kind, torch.float32))
-    if work.dtype != torch.float32:
-        plain, ours = (off(results(backend, work.dtype)) for backend in (Backend, kind))
+    errors_by_name = relative_errors(results(kind, torch.float32))
+    if options.dtype != torch.float32:
+        plain, ours = (
+            relative_errors(results(backend, options.dtype)) for backend in (Backend, kind)
+        )
         for what in filter(lambda what: math.isfinite(plain[what]), exact):
             rounding = 1.5 * plain[what] if what == "gradients" else min(1.5 * plain[what], 0.2)
-            found[what + _IN_HALF] = max(ours[what] - rounding, 0)
-    return found
+            errors_by_name[what + _IN_HALF] = max(ours[what] - rounding, 0)
+    return errors_by_name
 
 
 @contextmanager
 def _without_tf32() -> Iterator[None]:
-    """TF32 keeps 10 bits, which the limits do not allow for. The caller's settings come back."""
+    """Turn TF32 off for this block. It keeps only 10 bits, which the limits do not allow for."""
     root: Any = torch.backends
     exact: bool | str
     name, exact, owners = "allow_tf32", False, [root.cudnn, root.cuda.matmul]
@@ -87,16 +92,16 @@ def _without_tf32() -> Iterator[None]:
 
 
 @contextmanager
-def _on_trial(net: nn.Module, work: Work) -> Iterator[None]:
-    """Afterwards the network is as it was.
+def _on_trial(net: nn.Module, options: BackendOptions) -> Iterator[None]:
+    """Prepare a network for the check, and restore it afterwards.
 
-    A deep untrained network magnifies rounding until EvNAS_A's gradients are 10 % off. With a
-    shift in each BN, fewer ReLUs are near their bend, and a real fault stands out.
+    A deep untrained network magnifies rounding until EvNAS_A's gradients are 10 % off. With a shift
+    in each batch norm, fewer ReLUs are near zero, and a real fault stands out.
     """
     shifts = [bn.bias for bn in net.modules() if isinstance(bn, nn.BatchNorm2d) and bn.affine]
     changed, was_training = [*shifts, *net.buffers()], net.training
     saved = [x.detach().clone() for x in changed]
-    if work.trains:
+    if options.trains:
         for shift in shifts:
             shift.detach().fill_(1)
     try:
@@ -108,10 +113,10 @@ def _on_trial(net: nn.Module, work: Work) -> Iterator[None]:
 
 
 def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
-    """From the last of some batches, so that a replay meets other inputs than it recorded."""
-    work = backend.work
-    batches = [_noise(work, seed) for seed in range(calls)]
-    if work.bn == "frozen" and not isinstance(backend, Cpu):  # no statistics carry over
+    """Yield the results of the last of some batches, so that a replayed graph meets new inputs."""
+    options = backend.options
+    batches = [_noise(options, seed) for seed in range(calls)]
+    if options.bn == "frozen" and not isinstance(backend, FastBackend):  # no statistics carry over
         batches = batches[-1:]
     # The heads' gradients are so large that they would hide a fault in the cells'.
     heads = "classifier", "auxiliary_head"
@@ -119,9 +124,9 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
     parameters = [p for name, p in named if not any(head in name for head in heads)]
 
     def logits(*batch: Tensor) -> Tensor:
-        with work.autocast():
+        with options.autocast():
             heads: Any = backend(*batch)
-        x = heads if work.gene_shape else torch.cat([x for x in heads if x is not None])
+        x = heads if options.gene_shape else torch.cat([x for x in heads if x is not None])
         return x.float()
 
     def with_gradients(*batch: Tensor) -> tuple[Tensor, Tensor]:
@@ -130,34 +135,38 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
         grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
         return x.detach(), torch.cat([grad.flatten() for grad in grads])
 
-    backend.train(work.trains)
-    if work.trains:
-        step = backend.replayed(with_gradients) if isinstance(backend, Cpu) else with_gradients
+    backend.train(options.trains)
+    if options.trains:
+        step = (
+            backend.replayed(with_gradients) if isinstance(backend, FastBackend) else with_gradients
+        )
         for images, *rest in batches:
-            results = step(_smaller(images) if work.gene_shape else images, *rest)
+            results = step(_smaller(images) if options.gene_shape else images, *rest)
         yield from zip(("logits", "gradients"), results, strict=True)
     else:
         yield "logits", torch.no_grad()(logits)(*batches[-1])
-    if work.gene_shape:
+    if options.gene_shape:
         for images, alpha in batches:
-            with torch.no_grad(), work.autocast():
+            with torch.no_grad(), options.autocast():
                 scored = backend.scorer(alpha, images)(images)
         yield "scored logits", scored.float()
 
 
-def _noise(work: Work, seed: int) -> list[Tensor]:
-    """Images and, for a supernet, an alpha."""
+def _noise(options: BackendOptions, seed: int) -> list[Tensor]:
+    """Return random images and, for a supernet, a random alpha."""
     # BN needs some values even in the last maps, but plain modules take much memory.
-    count = 4 if work.gene_shape else min(16, max(4, 2**14 // math.prod(work.image_shape[1:])))
+    count = (
+        4 if options.gene_shape else min(16, max(4, 2**14 // math.prod(options.image_shape[1:])))
+    )
     generator = torch.Generator().manual_seed(seed)
-    images = torch.randn(count, *work.image_shape, generator=generator)
-    batch = [images.to(work.device, memory_format=torch.channels_last)]
-    if work.gene_shape:
-        batch.append(torch.randn(work.gene_shape, generator=generator).to(work.device))
+    images = torch.randn(count, *options.image_shape, generator=generator)
+    batch = [images.to(options.device, memory_format=torch.channels_last)]
+    if options.gene_shape:
+        batch.append(torch.randn(options.gene_shape, generator=generator).to(options.device))
     return batch
 
 
 def _smaller(images: Tensor) -> Tensor:
-    """On a CPU a plain supernet's backward pass takes seconds, and more memory than scoring."""
+    """Crop the images on a CPU, where a plain supernet's backward pass takes seconds."""
     height, width = (max(8, side // 4) for side in images.shape[2:])
     return images[:, :, :height, :width] if images.is_cpu else images

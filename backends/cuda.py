@@ -14,14 +14,24 @@ import torch
 from torch import Tensor, nn
 
 import utils
-from backends import folded, known, merged, plan, replay
-from backends.cpu import Cpu
-from runtime.training import Learner, Scorer, Work
+from backends import edit_detection, folded, merged, plan, replay
+from backends.fast import FastBackend
+from runtime.backend import BackendOptions, Scorer
+from runtime.training import Batch, Learner
 
 _GRAPHS, _MERGED, _TRITON = "CUDA graphs", "the merged pass", "the Triton scorer"
 
 
-class Cuda(Cpu):
+def _flattened(batch: Batch) -> list[Tensor]:
+    """A recorded function takes only tensors: the size, then each part's images and labels."""
+    return [batch.size, *itertools.chain.from_iterable(batch.parts)]
+
+
+def _as_batch(size: Tensor, *tensors: Tensor) -> Batch:
+    return Batch(size, list(zip(tensors[::2], tensors[1::2], strict=True)))
+
+
+class Cuda(FastBackend):
     calls_to_replay = replay.EAGER_CALLS + 2
     PARTS: ClassVar = {
         _GRAPHS: "training takes about five times as long. Another version of torch may bring "
@@ -32,11 +42,13 @@ class Cuda(Cpu):
         "and Python.h (on Ubuntu: apt install gcc python3-dev)",
     }
 
-    def __init__(self, net: nn.Module, work: Work) -> None:
+    def __init__(self, net: nn.Module, options: BackendOptions) -> None:
         self.recorders: list[replay.Replayed] = []
-        super().__init__(net, work)
+        super().__init__(net, options)
         # Folded BN subtracts large numbers, for which bfloat16 has too few digits.
-        self.scoring = work if work.dtype == torch.float32 else replace(work, dtype=torch.float16)
+        self.scoring = (
+            options if options.dtype == torch.float32 else replace(options, dtype=torch.float16)
+        )
         self.settle, self.by_torch = self.replayed(self._calibrate), self.replayed(self._by_torch)
         self.prepare = self.replayed(self._prepare)
 
@@ -44,25 +56,25 @@ class Cuda(Cpu):
         super().survey()
         for recorder in self.recorders:
             recorder.forget()
-        work = self.work
+        options = self.options
         standard = self.whole and bool(self.plans) and all(one.space for one in self.plans.values())
-        self.records = _GRAPHS not in work.verdict.failed and not self.edits
-        self.merges = standard and _MERGED not in work.verdict.failed
-        suits = standard and work.dtype != torch.float32 and work.bn != "batch"
+        self.records = _GRAPHS not in options.checks.failed and not self.edits
+        self.merges = standard and _MERGED not in options.checks.failed
+        suits = standard and options.dtype != torch.float32 and options.bn != "batch"
         # On older GPUs, Triton uses no tensor cores and spills registers.
-        suits = suits and torch.cuda.get_device_capability(work.device) >= (8, 0)
-        self.fuses = suits and _TRITON not in work.verdict.failed
+        suits = suits and torch.cuda.get_device_capability(options.device) >= (8, 0)
+        self.fuses = suits and _TRITON not in options.checks.failed
 
     def in_use(self) -> list[str]:
         used = {_GRAPHS: self.records, _MERGED: self.merges, _TRITON: self.fuses}
         return super().in_use() + [part for part in used if used[part]]
 
     def network(self) -> nn.Module:
-        self.is_as_known()
-        if not self.merges or known.everything_is_hooked():
+        self.is_unedited()
+        if not self.merges or edit_detection.everything_is_hooked():
             return super().network()
         # Only calibration, which has no gradients, and --bn running need the running statistics.
-        one = merged.Pass(tracks=self.work.bn == "running" or not torch.is_grad_enabled())
+        one = merged.Pass(tracks=self.options.bn == "running" or not torch.is_grad_enabled())
         parts = {
             cell: partial(one.darts if its.space == "darts" else one.nb201, its)
             for cell, its in self.plans.items()
@@ -70,9 +82,9 @@ class Cuda(Cpu):
         return plan.twin(self.net, parts)
 
     def scorer(self, alpha: Tensor, calibration: Tensor) -> Scorer:
-        self.is_as_known()
-        if not self.fuses or known.everything_is_hooked():
-            settle = self.settle if self.work.bn == "frozen" else self.settle_bn
+        self.is_unedited()
+        if not self.fuses or edit_detection.everything_is_hooked():
+            settle = self.settle if self.options.bn == "frozen" else self.settle_bn
             settle(alpha, calibration)
             return lambda images: self.by_torch(images, alpha)
         from backends import fused  # needs Triton
@@ -98,52 +110,63 @@ class Cuda(Cpu):
             return fused.fold(self.net, self.plans, alpha)
 
     def _by_torch(self, images: Tensor, alpha: Tensor) -> Tensor:
-        """Folding is part of the recording, which therefore serves every candidate."""
+        """Score without Triton. Folding is recorded too, so one graph serves all candidates."""
         with self.scoring.autocast():
-            if self.work.bn == "batch" or not self.folds or known.everything_is_hooked():
+            if (
+                self.options.bn == "batch"
+                or not self.folds
+                or edit_detection.everything_is_hooked()
+            ):
                 return self(images, alpha)
             return folded.fold(self.net.eval(), self.plans, {})(images, alpha)
 
-    def exact(self) -> Cpu:
-        return Cpu(self.net, self.work)
+    def exact(self) -> FastBackend:
+        return FastBackend(self.net, self.options)
 
-    def step_of(self, learner: Learner, rehearsal: Any) -> Callable[..., Tensor]:
-        """A graph keeps its memory. So that what else the run needs is known to fit beside it,
-        the rehearsal follows at once, and not at the end of an epoch.
+    def step_of(self, learner: Learner, memory_probe: Any) -> Callable[..., Tensor]:
+        """Return the training step as a CUDA graph.
+
+        A graph keeps its memory. `memory_probe` runs as soon as it is recorded, so that a run whose
+        validation does not fit beside it fails now, and not at the end of an epoch.
         """
         self.learners.append(learner)
         self.survey()
-        recorded = self._whole(learner) if learner.processes == 1 else self._first_half(learner)
+        recorded = (
+            self._record_whole_step(learner)
+            if learner.processes == 1
+            else self._record_backward(learner)
+        )
         calls = itertools.count(1)
 
-        def step(*arguments: Any) -> Tensor:
-            if not self.is_as_known():  # a replay runs no Python
-                return learner.step(*arguments)
-            loss = recorded(*arguments)
-            if next(calls) == self.calls_to_replay and rehearsal:
+        def step(rate: Tensor, setting: Tensor, batch: Batch) -> Tensor:
+            if not self.is_unedited():  # a replay runs no Python, and would skip the edit
+                return learner.step(rate, setting, batch)
+            loss = recorded(rate, setting, *_flattened(batch))
+            if next(calls) == self.calls_to_replay and memory_probe:
                 for _ in range(self.calls_to_replay):
-                    rehearsal()
+                    memory_probe()
                 self.net.train()
             return loss
 
         return step
 
-    def _whole(self, learner: Learner) -> Callable[..., Tensor]:
-        def step(*arguments: Any) -> Tensor:
+    def _record_whole_step(self, learner: Learner) -> Callable[..., Tensor]:
+        def step(rate: Tensor, setting: Tensor, *tensors: Tensor) -> Tensor:
             vars(learner.scaler).get("_per_optimizer_states", {}).clear()  # of a failed recording
-            return learner.step(*arguments)
+            return learner.step(rate, setting, _as_batch(*tensors))
 
         return self.replayed(step)
 
-    def _first_half(self, learner: Learner) -> Callable[..., Tensor]:
-        """The sum over torchrun's processes must stay outside a recording."""
+    def _record_backward(self, learner: Learner) -> Callable[..., Tensor]:
+        """Record only the backward pass, as the sum over processes cannot be recorded."""
 
         @self.replayed
-        def backward(*batch: Any) -> tuple[Tensor, list[Tensor | None]]:
-            return learner.backward(*batch), [p.grad for p in learner.parameters]
+        def backward(setting: Tensor, *tensors: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+            loss = learner.backward(setting, _as_batch(*tensors))
+            return loss, [p.grad for p in learner.parameters]
 
-        def step(rate: Tensor, *batch: Any) -> Tensor:
-            loss, gradients = backward(*batch)
+        def step(rate: Tensor, setting: Tensor, *tensors: Tensor) -> Tensor:
+            loss, gradients = backward(setting, *tensors)
             for p, gradient in zip(learner.parameters, gradients, strict=True):
                 p.grad = gradient  # which a replay cannot do
             learner.update(rate)
@@ -157,18 +180,18 @@ class Cuda(Cpu):
         self.recorders.append(recorded := replay.Replayed(function, self._cannot_record))
 
         def call(*arguments: Any) -> Any:
-            changed = self.edits or known.everything_is_hooked()
+            changed = self.edits or edit_detection.everything_is_hooked()
             return (function if changed else recorded)(*arguments)
 
         return call
 
     def _cannot_record(self, error: Exception) -> None:
-        if self.work.trial:
+        if self.options.trial:
             raise error
         torch.cuda.synchronize()  # which raises if the error has left the GPU unusable
         self.records = False
-        self.work.verdict.failed.add(_GRAPHS)
+        self.options.checks.failed.add(_GRAPHS)
         self.report_loss(_GRAPHS, utils.first_line(error))
 
     def scalar(self, value: float) -> Tensor:
-        return torch.full((), value, dtype=torch.float32, device=self.work.device)
+        return torch.full((), value, dtype=torch.float32, device=self.options.device)

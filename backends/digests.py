@@ -1,11 +1,11 @@
-"""The code that the back ends know: see known.py."""
+"""A hash of each piece of code that the back ends replace or record: see edit_detection.py."""
 
 DIGESTS = {
-    "runtime.training.Learner": "7cc9cfddcb41",
+    "runtime.training.Learner": "fb3ac3fea469",
     "train_search.Supernet.loss": "8cc9bed83d25",
     "train_final.Trainer.loss": "c2435cbebbd4",
-    "train_final.Trainer.cross_entropy": "57978b45d5f5",
-    "networks.muon.turn": "6b665c81f068",
+    "train_final.Trainer.cross_entropy": "b934f27e696e",
+    "whole_networks.muon.turn": "6b665c81f068",
     "model_search.calibrate": "bbdadd31aabf",
     "operations.Chain": "cd2c70eb316d",
     "operations.ReLUConvBN": "56be99e023cd",
@@ -29,9 +29,9 @@ DIGESTS = {
     "model.NetworkImageNet": "23d3cddfab67",
     "model._Cell201": "0f54f1ed870c",
     "model.Network201": "4804be78d3f8",
-    "networks.pooled._Cell": "cd823f74aeb9",
-    "networks.pooled.Whiten": "18b991da3eed",
-    "networks.pooled.Network": "977b2102d135",
+    "whole_networks.skeletons._Cell": "cd823f74aeb9",
+    "whole_networks.skeletons.Whiten": "18b991da3eed",
+    "whole_networks.skeletons.Network": "9ab17a49798e",
     "backends.probes.Probe": "0c570f99e3c2",
     "backends.probes.Nothing": "5fb0adf7e5d8",
 }

@@ -19,9 +19,9 @@ from backends.plan import Op, Plan
 
 
 def fold(net: nn.Module, plans: dict[nn.Module, Plan], others: plan.Parts) -> nn.Module:
-    """A twin of a supernet in eval mode, for the alpha that it is first called with.
+    """Return a copy of a supernet in eval mode, for the alpha that it is first called with.
 
-    `others` are the parts that stand in for what is not folded.
+    `others` are the functions that replace the modules that are not folded.
     """
     parts = dict(others)
     for cell, one in plans.items():
@@ -35,7 +35,7 @@ def _linear(bn: Any, weight: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
 
 
 def _pointwise(layers: Any) -> Callable[[Tensor], Tensor]:
-    """layers: the ReLU, 1x1 convolution and BN that preprocess a DARTS cell's input."""
+    """Fold the ReLU, 1x1 convolution and batch norm that preprocess a DARTS cell's input."""
     _, conv, bn = layers
     scale, shift = _linear(bn)
     matrix = conv.weight.detach().flatten(1).T * scale
@@ -44,14 +44,14 @@ def _pointwise(layers: Any) -> Callable[[Tensor], Tensor]:
 
 @cache
 def _corner(C: int, size: int) -> nn.Conv2d:
-    """A depthwise convolution at stride 2 that picks its window's last pixel."""
+    """Return the kernel of a depthwise convolution that picks its window's last pixel."""
     conv = nn.Conv2d(C, C, size, 2, size // 2, groups=C, bias=False, device="meta")
     conv.weight = nn.Parameter(F.pad(torch.ones(C, 1, 1, 1), (size - 1, 0, size - 1, 0)))
     return conv
 
 
 class _Nodes:
-    """Stands in for a cell's `mix`."""
+    """Computes a cell's `mix`, with the folded weights."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -114,7 +114,7 @@ class _Source:
         return shift
 
     def _fold_halving(self, op: Op, weight: Tensor) -> Tensor:
-        """As two separable convolutions, one of the even pixels and one of the odd."""
+        """Fold a FactorizedReduce into two separable convolutions, of the even and odd pixels."""
         scale, shift = _linear(op.module.bn, weight)
         even, odd = op.module.conv_1.weight, op.module.conv_2.weight
         for size, halves in (1, (even, 0 * odd)), (3, (0 * even, odd)):

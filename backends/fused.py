@@ -41,7 +41,7 @@ class _Nb201(NamedTuple):
 
 
 def _padded(x: Tensor, *dims: int) -> Tensor:
-    """With zeros, until these dimensions are as wide as the kernels need."""
+    """Pad these dimensions with zeros, to the width that the kernels need."""
     padding = [0] * (2 * x.dim())
     for dim in dims:
         size = x.shape[dim]
@@ -50,14 +50,14 @@ def _padded(x: Tensor, *dims: int) -> Tensor:
 
 
 def _linear(bns: list[Any], weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """(scale, shift), each (len(bns), C), of frozen BNs times a weight each."""
+    """Return (scale, shift), each (len(bns), C), of frozen batch norms times a weight each."""
     mean = torch.stack([bn.running_mean for bn in bns])
     variance = torch.stack([bn.running_var for bn in bns])
     return plan.linear(mean, variance, bns[0].eps, 1.0 if weights is None else weights[:, None])
 
 
 def _column(plan: Plan, column: int) -> list[Any]:
-    """Its operations, row by row."""
+    """Return the operations of one column of alpha, row by row."""
     return [op.module for op in sorted(plan.ops, key=lambda op: op.row) if op.column == column]
 
 
@@ -66,7 +66,7 @@ def _per_node(shift: Tensor, plan: Plan) -> Tensor:
 
 
 def _fold_input(op: Any, nodes: int) -> tuple[Tensor, Tensor]:
-    """`nodes`: how many the input joins, each of them padded; 0 for the stem's output."""
+    """Fold a cell's preprocessing. Its input joins `nodes` padded nodes, or 0 after the stem."""
     if type(op) is FactorizedReduce:
         kernel, (scale, shift) = merged.halving_kernel([op]), _linear([op.bn])
     else:
@@ -131,7 +131,7 @@ def _fold_201(plan: Plan, weights: Tensor) -> _Nb201:
 
 @torch.no_grad()
 def fold(net: Any, plans: dict[nn.Module, Plan], alpha: Tensor) -> list[Any]:
-    """An entry for each of the network's cells, or None for a block between its stages."""
+    """Return the folded weights of each cell, with None for a block between two stages."""
     weights, folded = alpha.softmax(-1), list[Any]()
     for depth, cell in enumerate(net.cells):
         if (one := plans.get(cell)) and one.space == "darts":
@@ -194,7 +194,7 @@ def _cell_201(cell: _Nb201, x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def score(net: Any, folded: list[Any], images: Tensor) -> Tensor:
-    """The logits. `net` is in eval mode, and autocast is off."""
+    """Return the logits. `net` must be in eval mode, and autocast off."""
     # The kernels' offsets have 32 bits, and a cell's maps add up to less than 32 of the first's.
     most = max(1, 2**31 // (32 * images.shape[2] * images.shape[3] * folded[0].bias.shape[1]))
     if len(images) > most:

@@ -24,7 +24,7 @@ _Window = tuple[int, int, int]  # kernel size, stride, dilation
 
 @functools.cache
 def _library(narrow: bool = False) -> ctypes.CDLL | None:
-    """`narrow` kernels do without AVX-512, for maps of fewer channels than its vectors hold."""
+    """Compile the kernels. `narrow` ones do without AVX-512, for maps of few channels."""
     # Built anew by each process, in a few seconds: a cached build could meet another processor.
     compiler, source = os.environ.get("CC", "cc"), Path(__file__).with_name("kernels.c")
     flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
@@ -59,18 +59,18 @@ def takes_values(x: Tensor) -> bool:
 
 
 def _lanes(x: Tensor) -> int:
-    """The kernels' vector width, or 0 if they cannot take this map."""
+    """Return the kernels' vector width, or 0 if they cannot take this feature map."""
     lanes = _library_for(x).lanes() if takes_values(x) else 0
     return lanes if x.shape[1] >= lanes else 0
 
 
 def takes(x: Tensor) -> bool:
-    """Whether the training kernels take this map."""
+    """Tell whether the training kernels take this feature map."""
     return _lanes(x) > 0
 
 
 def takes_whole(x: Tensor) -> bool:
-    """Whether the scoring kernels take this map: its channels fill whole vectors."""
+    """Tell whether the scoring kernels take this feature map: it must fill whole vectors."""
     lanes = _lanes(x)
     return lanes > 0 and x.shape[1] % lanes == 0
 
@@ -109,7 +109,7 @@ class Separable:
         self.matrix = pointwise.flatten(1).T.contiguous().to(dtype)  # (C_in, C_out)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
-        """By torch, and of a rectified x: plus `bias` as a new map, or added to the map `into`."""
+        """Compute it by torch on a rectified x: as a new map with `bias`, or added to `into`."""
         conv = self.conv
         out = new_map(x, conv.stride[0]) if into is None else into
         x = F.conv2d(x, self.weight, None, conv.stride, conv.padding, conv.dilation, conv.groups)
@@ -120,7 +120,7 @@ class Separable:
 
 
 def separables(x: Tensor, steps: Sequence[tuple[Separable, Tensor | None, Tensor | None]]) -> None:
-    """Several convolutions of x, each with its bias and output: see `Step` in kernels.c."""
+    """Run several convolutions of x, each with its bias and output: see `Step` in kernels.c."""
     fields = []
     for conv, *given in steps:
         fields += [*conv.window[::2], conv.taps.data_ptr(), conv.matrix.data_ptr()]
@@ -149,7 +149,7 @@ class _SeparableFunction(torch.autograd.Function):
 
 
 def separable(x: Tensor, depthwise: nn.Conv2d, pointwise: nn.Conv2d) -> Tensor:
-    """pointwise(depthwise(relu(x))), with gradients."""
+    """Compute pointwise(depthwise(relu(x))), with gradients."""
     return _SeparableFunction.apply(x, depthwise.weight, pointwise.weight, depthwise)
 
 
@@ -175,12 +175,12 @@ class _NormaliseFunction(torch.autograd.Function):
 
 
 def normalise(x: Tensor, bn: Any, scale: Tensor, shift: Tensor | None, into: Any = None) -> Tensor:
-    """scale * (x by the batch's statistics) + shift, with gradients; added to `into`, if given."""
+    """Compute scale * batch_norm(x) + shift, with gradients, and add it to `into` if given."""
     return _NormaliseFunction.apply(None if into is None else dense(into), x, scale, shift, bn)
 
 
 def pointwise(x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-    """ReLU and a 1x1 convolution by a (C_in, C_out) matrix, and a bias that gets no gradient."""
+    """Apply a ReLU, a (C_in, C_out) matrix as a 1x1 convolution, and a bias without gradient."""
     if not 0 < _lanes(x) <= len(bias) or matrix.dtype != x.dtype:
         return F.conv2d(x.relu(), matrix.T[:, :, None, None], bias)
     return _PointwiseFunction.apply(x, matrix, bias)
@@ -206,7 +206,7 @@ class _PointwiseFunction(torch.autograd.Function):
 
 
 def pool_slot(op: nn.Module) -> int | None:
-    """Which of the three terms of `add_pools` this operation is, if any."""
+    """Return which of the three terms of `add_pools` this operation is, if any."""
     return {"max": 0, "mean": 1, "identity": 2}.get(plan.kind(op))
 
 

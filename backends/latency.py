@@ -12,13 +12,13 @@ _WARM_UP, _LEAST, _SECONDS = 2, 7, 0.05
 
 @torch.no_grad()
 def milliseconds(net: nn.Module, image_shape: tuple[int, ...], device: torch.device) -> float:
-    """Through the plain modules, in eval mode and float32."""
+    """Return the median time of the plain modules, in eval mode and float32."""
     net, image = net.to(device).eval(), torch.ones(1, *image_shape, device=device)
     return _median(lambda: net(image)[0].cpu())  # which waits for the device
 
 
 def milliseconds_in_onnx(model: bytes, image_shape: tuple[int, ...]) -> float:
-    """In ONNX Runtime, on the CPU and with as many threads as torch has."""
+    """Return the median time in ONNX Runtime, on the CPU and with as many threads as torch."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

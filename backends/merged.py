@@ -31,7 +31,7 @@ class Pass:
         self.known: dict[tuple[bool, int], list[tuple[Tensor, ...]]] = {}
 
     def darts(self, plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
-        """Stands in for a cell's `mix`."""
+        """Compute a DARTS cell's `mix`."""
         states, dtype = list(inputs), inputs[0].dtype
         own = [(SEP, SEP + 2), (DIL, DIL + 2), (SKIP, SKIP + 1)]
         mixers = self._mixers(plan, weights, inputs[0], own, [(MAX, MEAN + 1), (SKIP, SKIP + 1)])
@@ -72,7 +72,7 @@ class Pass:
         return states[2:]
 
     def nb201(self, plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
-        """Stands in for a cell's `mix`."""
+        """Compute a NAS-Bench-201 cell's `mix`."""
         states, (x,) = list(inputs), inputs
         shared = [(SKIP_201, SKIP_201 + 1), (MEAN_201, MEAN_201 + 1)]
         mixers = self._mixers(plan, weights, x, [(CONV_1X1, CONV_3X3 + 1)], shared)
@@ -89,7 +89,7 @@ class Pass:
         return states[1:]
 
     def _norm(self, x: Tensor, bns: list[Any]) -> Tensor:
-        """These BNs side by side. Those beyond x's channels repeat the first ones' work."""
+        """Apply these batch norms side by side. Any beyond x's channels repeat the first ones."""
         if not self.tracks:
             return F.batch_norm(x, None, None, training=True)
         C = bns[0].num_features
@@ -136,13 +136,13 @@ def _averaging(
 
 
 def _average(x: Tensor, stride: int) -> Tensor:
-    """operations.AvgPool, with its constants kept from call to call."""
+    """Compute operations.AvgPool, with its constants kept from call to call."""
     ones, share = _averaging(x.shape[1:], stride, x.dtype, x.device)
     return F.conv2d(x, ones, None, stride, 1, 1, x.shape[1]) * share
 
 
 def _rows(x: Tensor) -> Tensor:
-    """(N, C, H, W) in channels_last to (pixels, C), without a copy."""
+    """View (N, C, H, W) in channels_last as (pixels, C), without a copy."""
     return x.permute(0, 2, 3, 1).flatten(0, 2)
 
 
@@ -155,7 +155,7 @@ def _leaving(plan: Plan, source: int, *columns: int) -> list[Any]:
 
 
 def _counts(plan: Plan) -> list[int]:
-    """How many edges leave each source."""
+    """Return how many edges leave each source."""
     return [len({op.row for op in ops}) for ops in plan.leaving]
 
 
@@ -186,13 +186,13 @@ def _kernel(dense: Tensor) -> Tensor:
 
 
 def halving_kernel(ops: list[Any]) -> Tensor:
-    """The 2x2 kernel, at stride 2, that does the two convolutions of some FactorizedReduce."""
+    """Return the 2x2 kernel, at stride 2, that does both convolutions of some FactorizedReduce."""
     even = F.pad(torch.stack([op.conv_1.weight for op in ops]), (0, 1, 0, 1))
     odd = F.pad(torch.stack([op.conv_2.weight for op in ops]), (1, 0, 1, 0))
     return torch.cat([even, odd], 1).flatten(0, 1).contiguous(memory_format=torch.channels_last)
 
 
 def even_sides(x: Tensor) -> Tensor:
-    """As that kernel needs them."""
+    """Pad x to even sides, which `halving_kernel` needs."""
     missing = 0, x.shape[3] % 2, 0, x.shape[2] % 2
     return F.pad(x, missing) if any(missing) else x

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor, nn
 
 import operations
-from backends import known
+from backends import edit_detection
 from model_search import MixedNodes, MixedOp
 
 Kind = Literal[
@@ -35,8 +35,8 @@ _STANDARD = {
 
 
 def is_usual(layer: nn.Module) -> bool:
-    """Whether a layer inside an operation is one that a back end may do in its own way."""
-    if not known.is_intact(layer):
+    """Tell whether a back end may replace this layer of an operation."""
+    if not edit_detection.is_intact(layer):
         return False
     if type(layer) is nn.BatchNorm2d:
         return layer.track_running_stats and layer.momentum is not None
@@ -46,7 +46,7 @@ def is_usual(layer: nn.Module) -> bool:
 
 
 def kind(op: nn.Module) -> Kind:
-    if not known.is_intact(op):
+    if not edit_detection.is_intact(op):
         return "other"
     if type(op) is nn.MaxPool2d:
         window = op.kernel_size, op.padding, op.dilation, op.ceil_mode
@@ -62,7 +62,7 @@ def kind(op: nn.Module) -> Kind:
 
 
 def is_block(module: Any) -> bool:
-    """Whether it is a step of networks/pooled.py: ReLU, convolution, perhaps max pooling, BN."""
+    """Tell whether it is a skeleton's block: ReLU, convolution, perhaps max pooling, and BN."""
     if type(module) is not nn.Sequential or len(module) < 3 or not is_usual(module):
         return False
     relu, conv, *pools, bn = module
@@ -72,7 +72,7 @@ def is_block(module: Any) -> bool:
 
 
 def _halves(pool: nn.Module) -> bool:
-    if type(pool) is not nn.MaxPool2d or not known.is_intact(pool):
+    if type(pool) is not nn.MaxPool2d or not edit_detection.is_intact(pool):
         return False
     window = pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode
     return window == (2, 2, 0, 1, True)
@@ -93,14 +93,14 @@ class Plan:
     def __init__(self, cell: MixedNodes) -> None:
         self.reduction = cell.reduction
         self.targets = sorted({target for _, target in cell.edges})
-        self.ops = [Op(*found, _mixed_kind(found[-1])) for found in cell.operations()]
+        self.ops = [Op(*entry, _mixed_kind(entry[-1])) for entry in cell.operations()]
         self.leaving = [
             [op for op in self.ops if op.source == source] for source in range(self.targets[-1])
         ]
         self.space = next((name for name in _STANDARD if self._is(name, cell)), None)
 
     def _is(self, space: str, cell: MixedNodes) -> bool:
-        """Whether the cell has this space's edges and operations, with any number of nodes."""
+        """Tell whether the cell has this space's edges and operations, with any number of nodes."""
         first = 2 if space == "darts" else 1
         edges = [(s, t) for t in range(first, self.targets[-1] + 1) for s in range(t)]
         wanted = [
@@ -108,15 +108,15 @@ class Plan:
             for source, _ in sorted(edges)
             for column, (name, size) in enumerate(_STANDARD[space], 1)
         ]
-        found = [(op.column, op.kind, _size(op)) for op in self.ops]
-        return cell.edges == edges and found == wanted
+        actual = [(op.column, op.kind, _size(op)) for op in self.ops]
+        return cell.edges == edges and actual == wanted
 
     def stride(self, source: int) -> int:
         return 2 if self.reduction and source < 2 else 1
 
 
 def _mixed_kind(op: nn.Module) -> Kind:
-    """On a mixed edge the mixing weight stands in for BN's scale, so BN may have none."""
+    """On a mixed edge the mixing weight becomes batch norm's scale, so that must have none."""
     scaled = any(isinstance(bn, nn.BatchNorm2d) and bn.affine for bn in op.modules())
     return "other" if scaled else kind(op)
 
@@ -126,7 +126,7 @@ def _size(op: Op) -> int:
 
 
 def plans(net: nn.Module) -> dict[nn.Module, Plan]:
-    """For the cells whose mixing is as it is known here."""
+    """Return a plan for each supernet cell whose mixing is unedited."""
     cells = (cell for cell in net.modules() if isinstance(cell, MixedNodes))
     return {cell: Plan(cell) for cell in cells if _mixes_as_known(cell)}
 
@@ -136,22 +136,24 @@ def _mixes_as_known(cell: MixedNodes) -> bool:
     if sum(isinstance(x, MixedOp) for x in skipped) != len(cell.edges):
         return False
     own = all(getattr(type(cell), x) is vars(MixedNodes).get(x) for x in ("mix", "operations"))
-    return own and known.is_known(MixedNodes) and all(map(known.is_intact, skipped))
+    return (
+        own and edit_detection.is_known(MixedNodes) and all(map(edit_detection.is_intact, skipped))
+    )
 
 
 def linear(mean: Tensor, variance: Tensor, eps: float, weight: Any = 1.0) -> tuple[Tensor, Tensor]:
-    """The scale and shift of weight * BN(x), for a frozen BN without its own."""
+    """Return the scale and shift of weight * BN(x), for a frozen batch norm without its own."""
     scale = weight * (variance + eps).rsqrt()
     return scale, -mean * scale
 
 
 def twin(module: nn.Module, parts: Parts) -> Any:
-    """A shallow copy, with the same parameters, in which `parts` do some modules' work.
+    """Return a shallow copy with the same parameters, in which `parts` replace some modules.
 
-    A part stands in for a supernet cell's `mix`, or for any other module's `forward`. The rest of
-    the pass is the definition's own code, and the original is left as it is.
+    A part replaces a supernet cell's `mix`, or any other module's `forward`. The rest of the pass
+    is the network's own code, and the original is left as it is.
     """
-    if (module not in parts and not module._modules) or known.is_tapped(module):
+    if (module not in parts and not module._modules) or edit_detection.has_hooks_or_patches(module):
         return module
     other: Any = copy.copy(module)
     if module in parts and not isinstance(module, MixedNodes):
@@ -163,7 +165,7 @@ def twin(module: nn.Module, parts: Parts) -> Any:
         name: child if child is None or (module in parts and name == "_ops") else twin(child, parts)
         for name, child in module._modules.items()
     }
-    if not known.is_known(type(module)):
+    if not edit_detection.is_known(type(module)):
         other.forward = partial(_forward_and_keep, module, other)
     return other
 

@@ -1,4 +1,4 @@
-"""What the check runs: the network or, if some of it has been edited, samples of the rest.
+"""What the check runs: the whole network or, if it has been edited, samples of the unedited rest.
 
 Edited code may draw random numbers or count its calls, so the check must not run it.
 """
@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from backends import check, known, plan
+from backends import check, edit_detection, plan
 from model_search import MixedOp
-from runtime.training import Verdict, Work
+from runtime.backend import BackendOptions, CheckResults
 
 _SIDE = 16
 
 
 class Probe(nn.Module):
-    """One operation, or one cell's mixing, as a network."""
+    """A small network around one operation, or around one cell's mixing."""
 
     def __init__(self, part: Any, channels: int) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Probe(nn.Module):
 
 
 class Nothing(nn.Module):
-    """In the place of an edited operation."""
+    """Takes the place of an edited operation, and gives zeros."""
 
     def __init__(self, stride: int) -> None:
         super().__init__()
@@ -45,24 +45,32 @@ class Nothing(nn.Module):
 
 
 def _is_whole(module: nn.Module) -> bool:
-    return all(map(known.is_intact, module.modules()))
+    return all(map(edit_detection.is_intact, module.modules()))
 
 
-def of(net: nn.Module, work: Work, parts: set[str]) -> Iterator[tuple[nn.Module, Work]]:
-    """`parts` are the fast paths that take only a whole network."""
-    known.digest.cache_clear()  # a class may have been patched since
+def of(
+    net: nn.Module, options: BackendOptions, parts: set[str]
+) -> Iterator[tuple[nn.Module, BackendOptions]]:
+    """Yield the networks to check. `parts` are the fast paths that need an unedited network."""
+    edit_detection.digest.cache_clear()  # a class may have been patched since
     if _is_whole(net):
-        yield net, work
+        yield net, options
         return
-    done, work = set(), replace(work, verdict=Verdict(failed=parts))
+    done, options = set(), replace(options, checks=CheckResults(failed=parts))
     for part, gene_shape in _parts(net):
         sizes = (vars(x).get("in_channels", vars(x).get("num_features")) for x in part.modules())
-        channels, kinds = next(filter(None, sizes), 8), frozenset(check.kinds_of_layers(part, work))
+        channels, kinds = (
+            next(filter(None, sizes), 8),
+            frozenset(check.kinds_of_layers(part, options)),
+        )
         if kinds not in done:
             done.add(kinds)
             with torch.random.fork_rng([]):
-                probe = Probe(part, channels).to(work.device)
-            yield probe, replace(work, image_shape=(channels, _SIDE, _SIDE), gene_shape=gene_shape)
+                probe = Probe(part, channels).to(options.device)
+            yield (
+                probe,
+                replace(options, image_shape=(channels, _SIDE, _SIDE), gene_shape=gene_shape),
+            )
 
 
 def _parts(net: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:

@@ -15,7 +15,7 @@ _Recording = tuple[torch.cuda.CUDAGraph, list[Tensor], Any]  # a graph, its inpu
 
 
 class Replayed:
-    """Calls `work` eagerly the first times it meets a shape, then records it, then replays it.
+    """Calls `function` eagerly the first times it meets a shape, then records it, then replays it.
 
     The eager calls are real ones, so a training step needs no state restored after warming up.
     A replay runs no Python: whatever changes between calls must be a tensor argument, or a tensor
@@ -24,8 +24,8 @@ class Replayed:
     If recording fails, `failed` is told why. Unless it raises, the calls go on eagerly.
     """
 
-    def __init__(self, work: Callable[..., Any], failed: Callable[[Exception], None]) -> None:
-        self.work, self.failed, self.stream = work, failed, torch.cuda.Stream()
+    def __init__(self, function: Callable[..., Any], failed: Callable[[Exception], None]) -> None:
+        self.function, self.failed, self.stream = function, failed, torch.cuda.Stream()
         self.calls: Counter[object] = Counter()
         self.recordings: dict[object, _Recording] = {}
         self.room = _MOST_GRAPHS
@@ -41,7 +41,7 @@ class Replayed:
         if key not in self.recordings:
             self.stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self.stream):
-                output = self.work(*inputs)
+                output = self.function(*inputs)
             torch.cuda.current_stream().wait_stream(self.stream)
             return output
         graph, slots, output = self.recordings[key]
@@ -51,13 +51,13 @@ class Replayed:
         return output
 
     def forget(self) -> None:
-        """What has been recorded is out of date."""
+        """Drop the recordings, because the code has changed."""
         if self.recordings:
             self.calls, self.recordings = Counter(), {}
 
     def _try_to_record(self, key: object, *inputs: Tensor) -> None:
         try:
-            self.recordings[key] = self._record(self.work, *inputs)
+            self.recordings[key] = self._record(self.function, *inputs)
         except Exception as error:
             # The failed graph takes the stream's cuBLAS workspace with it, which the other graphs
             # would go on using (pytorch#193402).
@@ -68,7 +68,7 @@ class Replayed:
                 self._record(torch.clone, inputs[0])
             self.failed(error)
 
-    def _record(self, work: Callable[..., Any], *inputs: Tensor) -> _Recording:
+    def _record(self, function: Callable[..., Any], *inputs: Tensor) -> _Recording:
         gc.collect()  # an old graph must not be freed in the middle of a recording
         graph, slots = torch.cuda.CUDAGraph(), [x.clone() for x in inputs]
         pool = next((other.pool() for other, *_ in self.recordings.values()), None)
@@ -76,4 +76,4 @@ class Replayed:
             torch.cuda.stream(torch.cuda.current_stream()),  # which a failure would not restore
             torch.cuda.graph(graph, pool=pool, stream=self.stream),
         ):
-            return graph, slots, work(*slots)
+            return graph, slots, function(*slots)

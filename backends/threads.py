@@ -21,7 +21,7 @@ _SCHEDULE = Path("/proc/self/schedstat")  # its second number: nanoseconds spent
 
 
 def _crowded() -> bool:
-    """Whether we wait for a core over a tenth of the next half second, or cannot tell."""
+    """Tell whether we wait for a core for over a tenth of the next half second."""
     if not _SCHEDULE.exists():
         time.sleep(3600)
         return True
@@ -32,7 +32,7 @@ def _crowded() -> bool:
 
 @functools.cache
 def sleep_when_crowded() -> None:
-    """For the rest of the process, unless the user has chosen how threads wait."""
+    """Turn this on for the rest of the process, unless the user has chosen how threads wait."""
     openmp = ctypes.CDLL(torch._C.__file__)  # whichever library torch is linked with
     chosen = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
     if chosen or torch.get_num_threads() == 1 or not hasattr(openmp, "GOMP_parallel"):

@@ -1,4 +1,7 @@
-"""Dense 3x3 convolutions on the CPU, with the ReLU before them and the max pooling after."""
+"""Dense 3x3 convolutions on the CPU by Winograd's F(4x4, 3x3), with their ReLU and max pooling.
+
+That takes a quarter of the multiplications. The results differ from torch's by a few millionths.
+"""
 
 import ctypes
 from typing import Any
@@ -15,19 +18,19 @@ _FEWEST_PIXELS = 256  # of a batch; for fewer, transforming the weights costs mo
 
 
 def is_dense(conv: nn.Conv2d) -> bool:
-    """Whether it keeps the map's size, and mixes all channels of neighbouring pixels."""
+    """Tell whether it is a 3x3 convolution that keeps the map's size and mixes all channels."""
     return conv.stride == conv.dilation == conv.padding == (1, 1) and conv.groups == 1
 
 
 def takes(x: Tensor, weight: Tensor) -> bool:
-    """Whether this is the faster way to such a convolution."""
+    """Tell whether Winograd's algorithm is faster than torch for this convolution."""
     (n, _, h, w), (C_out, C_in, *window) = x.shape, weight.shape
     fits = window == [3, 3] and min(C_in, C_out) >= _LANES and C_in * C_out <= _WIDEST
     return fits and min(h, w) > 2 and n * h * w >= _FEWEST_PIXELS and kernels.takes_values(x)
 
 
 def convolve(x: Tensor, weight: Tensor, pool: bool = False) -> Tensor:
-    """Of relu(x), with gradients. The pooling is 2x2, and keeps a last odd row or column."""
+    """Convolve relu(x), with gradients. The pooling is 2x2, and keeps a last odd row or column."""
     C_out, C_in = weight.shape[:2]
     if C_in % _LANES or C_out % _LANES:
         x = F.pad(x.permute(0, 2, 3, 1), (0, -C_in % _LANES)).permute(0, 3, 1, 2)
@@ -37,7 +40,7 @@ def convolve(x: Tensor, weight: Tensor, pool: bool = False) -> Tensor:
 
 
 def add_to(node: Tensor, x: Tensor, weight: Tensor) -> None:
-    """node += the convolution of relu(x), without gradients. The node is in channels_last."""
+    """Add the convolution of relu(x) to `node`, which is in channels_last, without gradients."""
     if len(weight) % _LANES:
         node += convolve(x, weight)
     else:

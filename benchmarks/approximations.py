@@ -19,17 +19,17 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import train_search
 import utils
 from experiments.ranking import kendall_tau
-from runtime import resuming, run_folder
-from search_extras import fitnesses
+from runtime import devices, resuming
+from search_extras import racing
 from train_search import SearchFlags
 
 
 def answers(scorer, genes, images):
     """Whether each individual is right about each of the first validation images."""
-    rows, batches = [], list(torch.arange(images).split(scorer.size))
+    rows, batches = [], list(torch.arange(images).split(scorer.eval_batch_size))
     for one in utils.Progress("scoring")(genes, len(genes)):
         alpha = torch.from_numpy(scorer.space.decode(one, 1)).float().to(scorer.device)
-        with scorer.backend.work.autocast(), torch.no_grad():
+        with scorer.backend.options.autocast(), torch.no_grad():
             logits_of = scorer.backend.scorer(alpha, scorer.calibration)
             batch = scorer.valid_images.batches(batches)
             rows.append(torch.cat([logits_of(x).argmax(1) == y for x, y in batch]))
@@ -38,7 +38,7 @@ def answers(scorer, genes, images):
 
 def replay(right):
     """One race: the winner's loss in points, and tau over all and over the true lower half."""
-    raced = fitnesses.race(lambda who, start, stop: right[who, start:stop].sum(1), *right.shape)
+    raced = racing.race(lambda who, start, stop: right[who, start:stop].sum(1), *right.shape)
     true = 100 * right.mean(1)
     lower = np.argsort(true)[: len(true) // 2]
     taus = kendall_tau(raced, true), kendall_tau(raced[lower], true[lower])
@@ -52,8 +52,8 @@ def main():
     parser.add_argument("--races", type=int, default=200)
     args = parser.parse_args()
     given, run = {"resume": args.run, "precision": "float32"}, resuming.open_run(Path(args.run))
-    flags = run_folder.resumed_flags(SearchFlags, "train_search", given)
-    device, rng = utils.choose_device(flags.gpu, flags.device), np.random.default_rng(0)
+    flags = resuming.resumed_flags(SearchFlags, given)
+    device, rng = devices.choose_device(flags.gpu, flags.device), np.random.default_rng(0)
     data = flags.load_data(device, run.splits(flags))
     scorer = train_search.Supernet(flags, data, device)
     scorer.load_state_dict(run.checkpoint)

@@ -33,11 +33,10 @@ import train_imagenet
 import train_search
 import utils
 from backends import check
-from runtime import run_folder
-from runtime.resuming import load_tensors
-from runtime.run_folder import read_history
+from runtime import devices, run_folder
+from runtime.backend import BackendOptions
+from runtime.run_files import load_tensors, read_history
 from runtime.spaces import SPACES
-from runtime.training import Work
 
 LEARNING = "last loss over first"
 RESERVE = 60  # seconds; a step is meant to take less on a GPU
@@ -50,8 +49,8 @@ def network(device, kind, width, depth, sides, **more):
         net, more["gene_shape"] = SPACES[kind].supernet(width, 10, depth), SPACES[kind].gene_shape
     else:
         net = getattr(model, kind)(width, 10, depth, True, genotypes.EvNAS_A)
-    work = Work(device, (3, *sides), utils.choose_dtype("auto", device), **more)
-    for what, error in check.errors(backends.fastest(device), net.to(device), work).items():
+    options = BackendOptions(device, (3, *sides), devices.choose_dtype("auto", device), **more)
+    for what, error in check.errors(backends.fastest(device), net.to(device), options).items():
         yield what, error, check.LIMITS[what]
 
 
@@ -115,7 +114,7 @@ def with_operation(kind, settings, fallbacks=0):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(operations.OPS, avg_pool_3x3=lambda *_: kind()))
         if fallbacks:  # a recording is tried only if the operation passes for a known one
-            stack.enter_context(mock.patch("backends.known.is_known", lambda thing: True))
+            stack.enter_context(mock.patch("backends.edit_detection.is_known", lambda thing: True))
         yield from whole_run(train_search.search, settings, fallbacks)
 
 
@@ -191,7 +190,7 @@ def main():
     parser.add_argument("--minutes", type=float, help="(default: 10 on a GPU, else no limit)")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    start, device, failed = time.monotonic(), utils.choose_device(None, args.device), 0
+    start, device, failed = time.monotonic(), devices.choose_device(None, args.device), 0
     seconds = 60 * (args.minutes or (10 if device.type == "cuda" else float("inf")))
     setup = speed.Setup(device, args.toy, quick=True, photographs=args.photographs)
     for name, step in steps(setup, args.only):

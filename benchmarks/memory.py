@@ -26,8 +26,9 @@ import backends
 import genotypes
 import train_final
 import train_search
-from runtime import datasets, testing
-from runtime.batches import Spec
+from runtime import datasets, evaluation
+from runtime.batches import InputSpec
+from runtime.training import Batch
 from train_imagenet import ImageNetFlags
 from train_search import SearchFlags
 
@@ -111,9 +112,9 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
 
         return call
 
-    def choose(net, work):
+    def choose(net, options):
         stack.enter_context(fake)  # from here on: the network itself is built much faster without
-        return backends.Cuda(net, work)
+        return backends.Cuda(net, options)
 
     def backward(loss):
         for p in run.net.parameters():
@@ -125,11 +126,11 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
 
     def one_batch(learner, images, *_):
         learner.net.train()
-        yield learner.backend.scalar(1), *next(images.batches([range(flags.batch_size)]))
+        yield Batch(learner.backend.scalar(1), [next(images.batches([range(flags.batch_size)]))])
 
     stand_ins = {
         "backends.choose": choose,
-        "backends.known.is_known": lambda thing: True,  # in spite of these stand-ins
+        "backends.edit_detection.is_known": lambda thing: True,  # in spite of these stand-ins
         "backends.Cuda.replayed": lambda self, function: traced(function),
         "backends.fused.fused_kernels": NoKernels(),
         "runtime.training.Learner.steps": staticmethod(steps),
@@ -143,7 +144,7 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
     }
     imagenet = "imagenet" in command
     classes, side = (1000, 224) if imagenet else (10, 32)
-    spec = Spec([*map(str, range(classes))], (3, side, side), [0] * 3, [1] * 3)
+    spec = InputSpec([*map(str, range(classes))], (3, side, side), [0] * 3, [1] * 3)
     splits = dict.fromkeys(("train", "val", "test"), Noise(10_000, spec))
     data = datasets.Data(spec, splits, datasets.Catalog([], {}), "", spec.shape)
     with contextlib.ExitStack() as stack:
@@ -155,18 +156,18 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
             flags.precision = precision
             run = train_search.Supernet(flags, data, GPU)
             run.train(np.zeros((1, *run.space.gene_shape)), 0)
-            with torch.no_grad(), run.backend.work.autocast():
+            with torch.no_grad(), run.backend.options.autocast():
                 alpha = torch.empty(run.space.gene_shape, device=GPU)
                 # Calibration takes its images 16 at a time, so more of them need no more memory.
                 scorer = run.backend.scorer(alpha, run.calibration[:16])
-                images, _ = next(data.splits["val"].batches([range(run.size)]))
+                images, _ = next(data.splits["val"].batches([range(run.eval_batch_size)]))
                 (traced(scorer) if run.backend.fuses else scorer)(images)
         else:
             kind = ImageNetFlags if imagenet else train_final.TrainFlags
             flags = kind.resolve({"arch": str(genotypes.EvNAS_A), "precision": precision})
             run = train_final.Trainer(flags, data, GPU)
             run.train_epoch(1)
-            traced(testing.try_one_batch)(run.backend, data, None)
+            traced(evaluation.try_one_batch)(run.backend, data, None)
     held = 2 * sum(p.numel() * 4 for p in run.net.parameters()) + CIFAR * (not imagenet)
     total = held + sum(one.peak for one in traces)
     return total / 1e9, sum((one.faults for one in traces), Counter())

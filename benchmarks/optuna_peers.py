@@ -15,7 +15,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import nasbench
-from experiments import benchmark, series
+from experiments import benchmark, results
 from genotypes import PRIMITIVES_201, Genotype201
 
 COLUMNS = ["cifar10_valid", "cifar100_valid", "imagenet16_valid"]
@@ -60,7 +60,7 @@ def main():
             chosen = picks(sampler, table, column, args.max_queries, top)
             regrets = [top - table.accuracy(cell, column) for cell in chosen]
             runs.append(benchmark.figures(regrets, table.accuracies(chosen[-1]), column))
-        print(series.tabulate({f"{column}: {args.sampler}": runs}), flush=True)
+        print(results.tabulate({f"{column}: {args.sampler}": runs}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The tables of docs/quality.md: `--preset own` against plain_cnn.py. Run nothing else meanwhile.
+"""Measure `--preset own` against plain_cnn.py. Run nothing else meanwhile.
 
     python benchmarks/own.py eurosat.npz omniglot.npz            accuracy in equal time
     python benchmarks/own.py eurosat.npz --front                 and at equal MACs
@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import model
 import plain_cnn
-from runtime.run_folder import read_history
+from runtime.run_files import read_history
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -86,13 +86,13 @@ def entry(runs):
 
 def in_equal_time(folder, data, seeds):
     own, search = ("train_search.py", "--preset", "own", "--dataset", data), folder / "search"
-    found = ours(search, *own)
+    outcome = ours(search, *own)
     runs = unsearched = trained(folder / "winner", search, data, seeds)
-    if "replaces" in found["verdict"]:
+    if "replaces" in outcome["verdict"]:
         ours(folder / "first", *own, "--finalists", 1, "--finalist_steps", 1)
         unsearched = trained(folder / "default", folder / "first", data, seeds)
     theirs = plain(folder / "plain", data, search, 16, runs, seeds)
-    cost = f"{found['seconds']:.0f} s, {found['GB']:.1f} GB"
+    cost = f"{outcome['seconds']:.0f} s, {outcome['GB']:.1f} GB"
     default = "the same" if unsearched is runs else entry(unsearched).partition(" |")[0]
     lead = mean(runs, "top1") - mean(theirs, "top1")
     print(f"| {data.stem} | {cost} | {entry(runs)} | {default} | {entry(theirs)} | {lead:+.1f} |")
@@ -101,10 +101,10 @@ def in_equal_time(folder, data, seeds):
 def at_equal_macs(folder, data, seeds):
     """The front's largest, middle and smallest, beside the narrowest CNN with as many MACs."""
     flags, search = ["--preset", "own", "--objectives", "accuracy", "madds"], folder / "front"
-    found = ours(search, "train_search.py", *flags, "--dataset", data)
-    front, shape = found["front"], plain_cnn.images(np.load(data)["x_train"][:1]).shape[1:]
+    outcome = ours(search, "train_search.py", *flags, "--dataset", data)
+    front, shape = outcome["front"], plain_cnn.images(np.load(data)["x_train"][:1]).shape[1:]
     span = f"{front[-1]['madds'] / 1e6:.2f} to {front[0]['madds'] / 1e6:.1f} M MACs"
-    print(f"{data.stem}: {len(front)} networks of {span} in {found['seconds']:.0f} s")
+    print(f"{data.stem}: {len(front)} networks of {span} in {outcome['seconds']:.0f} s")
     widths = {model.count_madds(plain_cnn.network(shape[0], C, 2), shape): C for C in range(1, 65)}
     rivals = [min(x for x in widths if x >= member["madds"]) for member in front]
     for n in sorted({0, len(front) // 2, len(front) - 1}):

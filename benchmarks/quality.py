@@ -1,4 +1,4 @@
-"""The table of docs/quality.md: what each search picks in NAS-Bench-201.
+"""The table of docs/measurements.md: what each search picks in NAS-Bench-201.
 
     python benchmarks/quality.py nas_bench_201.csv --dataset cifar10
 
@@ -17,9 +17,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import nasbench
 import utils
-from runtime.resuming import load_tensors
+from runtime.run_files import load_tensors
 from runtime.spaces import NB201
-from search_extras import fitnesses
 from search_extras.sizes import Sizes
 from train_search import search
 
@@ -35,7 +34,7 @@ def main():
     parser.add_argument("--save", type=Path, default=Path("runs/quality"))
     args = parser.parse_args()
     table, sizes = nasbench.Table(args.table), Sizes(NB201, 10, (3, 32, 32))
-    params = {str(cell): sizes(fitnesses.encode(NB201, cell))[0] / 1e6 for cell in table.cells()}
+    params = {str(cell): sizes(NB201.encode(cell))[0] / 1e6 for cell in table.cells()}
 
     def pick(name, seed, **settings):
         folder = args.save / name / str(seed)

@@ -21,7 +21,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import model
 import utils
-from search_extras import fitnesses
+from runtime import devices
+from search_extras import racing
 from timings import (
     Setup,
     alone,
@@ -127,7 +128,7 @@ def generation(setup, score, train):
         used.extend([stop - start] * len(who))
         return np.zeros(len(who))
 
-    fitnesses.race(count, 50, 25_000)
+    racing.race(count, 50, 25_000)
     calibration = np.median(alone(calibration_seconds, setup)[0])
     an_image = 1 / np.median(score[1]) - calibration / setup.images
     ours = 25_000 / np.median(train[1]) + sum(used) * an_image + len(used) * calibration
@@ -217,5 +218,5 @@ if __name__ == "__main__":
         own = parser(__doc__)
         own.add_argument("--compile_minutes", type=float, default=30, help="for each network")
         args = own.parse_args()
-        device = utils.choose_device(None, args.device)
+        device = devices.choose_device(None, args.device)
         report(Setup(device, args.toy, False, args.photographs, args.compile_minutes), args.only)

@@ -20,22 +20,22 @@ from PIL import Image
 
 import baseline
 import genotypes
-import networks
 import novelty
 import train_final
 import train_search
-import utils
-from runtime import datasets
-from runtime.batches import Augmentation, Spec, Split
-from runtime.datasets import Use
-from runtime.spaces import SPACES, read_arch
+from runtime import datasets, devices
+from runtime.batches import Augmentation, InputSpec, TensorSplit
+from runtime.blueprints import read_arch
+from runtime.datasets import DataRequest
+from runtime.spaces import SPACES
 from train_imagenet import ImageNetFlags
 from train_search import SearchFlags
+from whole_networks import recipe
 
 # The cell that --preset fast finds.
 SMALL = genotypes.Genotype201(("nor_conv_3x3",) * 3 + ("skip_connect",) + ("nor_conv_3x3",) * 2)
-_OWN = {"arch": str(networks.RESIDUAL), "skeleton": "pool3", "stem": "white", "head": "quarters"}
-_OWN |= networks.RECIPE | {"init_channels": 16, "num_cells": 1}
+_OWN = {"arch": str(recipe.RESIDUAL), "skeleton": "pool3", "stem": "white", "head": "quarters"}
+_OWN |= recipe.RECIPE | {"init_channels": 16, "num_cells": 1}
 _QUICK = ("small", "own", "PlainCNN")
 
 
@@ -67,9 +67,9 @@ class Setup:
         return np.array(times)
 
     def data(self, train, val=2):
-        spec = Spec([*"0123456789"], (3, 32, 32), [0.5] * 3, [0.25] * 3)
+        spec = InputSpec([*"0123456789"], (3, 32, 32), [0.5] * 3, [0.25] * 3)
         splits = {
-            name: Split(*noise(count), spec, self.device)
+            name: TensorSplit(*noise(count), spec, self.device)
             for name, count in (("train", train), ("val", val))
         }
         return datasets.Data(spec, splits, datasets.Catalog([], {}), "", spec.shape)
@@ -80,14 +80,14 @@ class Setup:
 
     def final_flags(self, kind="final"):
         if kind == "own":  # with Muon, which the baseline is spared
-            return train_final.TrainFlags.resolve(_OWN, space="nb201")
+            return train_final.TrainFlags.resolve(_OWN)
         if kind == "PlainCNN":
             arch = read_arch(kind)
             settings = arch.training | {"arch": str(arch.cell)}
-            return train_final.TrainFlags.resolve(settings, space="nb201")
+            return train_final.TrainFlags.resolve(settings)
         if kind == "small":
             size = {"arch": str(SMALL), "init_channels": 8, "num_cells": 1}
-            return train_final.TrainFlags.resolve(size, space="nb201")
+            return train_final.TrainFlags.resolve(size)
         return train_final.TrainFlags.resolve(self.supernet | {"arch": str(genotypes.EvNAS_A)})
 
     def plain(self, kind):
@@ -136,10 +136,10 @@ def individuals(space, count):
 
 
 def _with_memory(measure, setup, *arguments):
-    utils.choose_device(None, str(setup.device))
+    devices.choose_device(None, str(setup.device))
     # The baseline has cuDNN time its kernels, as the authors' programs do. evnas does not.
     torch.backends.cudnn.benchmark = theirs = measure in (plain_scoring, plain_training)
-    as_in_a_run = contextlib.nullcontext() if theirs else utils.running(setup.device)
+    as_in_a_run = contextlib.nullcontext() if theirs else devices.running(setup.device)
     if setup.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     with contextlib.redirect_stdout(io.StringIO()) as said, as_in_a_run:
@@ -246,7 +246,8 @@ def generation_seconds(setup):
         np.savez(f"{folder}/noise.npz", **arrays, x_test=noise(10)[0], y_test=y[:10])
         settings = {"generations": 1, "pop_size": setup.pop_size, "save": f"{folder}/run"}
         settings["mirror"] = "left-right"  # as in the papers, which measure none
-        settings |= setup.supernet | {"device": str(setup.device)}
+        settings |= {"init_channels": 4, "layers": 3} if setup.toy else {}
+        settings["device"] = str(setup.device)
         return setup.seconds(lambda: train_search.search(f"{folder}/noise.npz", **settings), 1)[0]
 
 
@@ -275,15 +276,16 @@ def loading_seconds(setup, count, streamed):
             Path(folder, str(n % 2)).mkdir(exist_ok=True)
             pixels = np.random.default_rng(n).integers(256, size=(64, 64, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(f"{folder}/{n % 2}/{n}.jpg")
-        flags = ImageNetFlags(dataset=folder, image_size=64, workers=0, no_flip=True)
+        settings = {"dataset": folder, "image_size": 64, "workers": 0, "no_flip": True}
+        flags = ImageNetFlags.resolve(settings)
 
         def stream():
-            images = flags.load_data(setup.device, Use()).splits["train"]
+            images = flags.load_data(setup.device, DataRequest()).splits["train"]
             for _ in images.batches(list(torch.arange(len(images)).split(32))):
                 pass
 
         return setup.seconds(
-            stream if streamed else lambda: datasets.load(flags, setup.device, Use())
+            stream if streamed else lambda: datasets.load(flags, setup.device, DataRequest())
         )
 
 
@@ -294,7 +296,7 @@ def loader_rates(setup, folder, ours):
 
     if ours:
         flags = ImageNetFlags.resolve({"dataset": folder, "workers": 2})
-        images = flags.load_data(setup.device, Use()).splits["train"]
+        images = flags.load_data(setup.device, DataRequest()).splits["train"]
         batches = list(torch.randperm(len(images)).split(32))
         augmentation = Augmentation(["left-right"], 0)
         work = setup.seconds(lambda: [0 for _ in images.batches(batches, augmentation)], 4)

@@ -1,1 +1,1 @@
-"""The experiments of experiment.py."""
+"""The experiments of experiment.py: how they are planned, run, resumed and tabulated."""

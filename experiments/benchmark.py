@@ -1,7 +1,10 @@
-"""`experiment.py benchmark`: algorithms on a table, under a budget of queries, over many seeds."""
+"""`experiment.py benchmark`: algorithms on a table, under a budget of queries, over many seeds.
+
+A search's regret is how far its best cell so far lies below the best of the table's column.
+"""
 
 import re
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,124 +15,124 @@ import nasbench
 import train_search
 import utils
 import visualize
-from experiments import series
-from loading import formats
-from runtime.flags import Settings
-from runtime.run_folder import write_json
-from search_extras import algorithms
-from search_extras.fitnesses import TableFitness
-from search_extras.search import ExtendedSearch
+from experiments import plans, series
+from experiments.plans import Plan
+from runtime import run_files
+from runtime.presets import Settings
+from search_extras import algorithms, cell_search
 from train_search import SearchFlags
-from utils import UserError, say
+from utils import UserError
 
 _QUERIES, _SEEDS = 100, 200
-_POPULATION = 20  # the papers' 50 would leave two generations in such a budget
-_LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {"±": r"$\pm$", "\\": r"\textbackslash{}"}
-_LATEX |= {"~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "-": "{-}"}
-_LATEX |= {x: f"${x}$" for x in "<>|"}
+_POPULATION = 20  # the papers' 50 would leave only two generations in such a budget
 
 
-class _InMemory(ExtendedSearch):
-    """A search that writes and says nothing."""
-
-    def checkpoint(self) -> None:
-        pass
-
-    def announce(self, done: int, figures: str, seconds: float) -> None:
-        pass
-
-
-def picks(flags: SearchFlags, table: nasbench.Table) -> list[str]:
-    """After each query, the best cell so far. The search is the one that these flags give."""
-    algorithm = train_search.make_algorithm(flags)
-    fitness = TableFitness(flags, torch.device("cpu"), table)
-    train_search.evolve(_InMemory(flags, algorithm, fitness, None, None), algorithm, fitness)
-    best = [next(iter(fitness.known))]
-    for cell, score in fitness.known.items():
-        best.append(cell if score > fitness.known[best[-1]] else best[-1])
-    return best[1:] + best[-1:] * ((flags.max_queries or 0) - len(fitness.known))  # if it stalled
+def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
+    """Add a row for each column and algorithm. `rest` has the flags of train_search.py."""
+    if not plan.table:
+        raise UserError("benchmark needs the cells' trained accuracies: add --table")
+    given = SearchFlags.parse(None, rest)
+    common = {"space": "nb201", "table": plan.table, "max_queries": _QUERIES} | given
+    rows = {
+        f"{column}: {label}": row | {"fitness": column}
+        for column in _columns(plan.table, plan.column or given.get("fitness"))
+        for label, row in _algorithms(args, given).items()
+    }
+    return replace(plan, rows=plans.search_rows(common, rows))
 
 
-def _rows(args: Any, given: Settings) -> dict[str, Settings]:
-    names = [given["algo"]] if "algo" in given else [*evolution.ALGORITHMS, *algorithms.ALGORITHMS]
-    rows: dict[str, Settings] = {name: {"algo": name} for name in args.algos or names}
-    if args.settings:
-        rows = (rows if args.algos else {}) | series.custom_rows(args.settings)
-    for label, row in rows.items():
-        rows[label] = given | row
-        if rows[label].get("algo") not in algorithms.ALGORITHMS:  # those have their own defaults
-            rows[label].setdefault("pop_size", _POPULATION)
+def _columns(path: str, asked: str | None) -> list[str]:
+    """Return the column that was asked for, or else all of the table's validation columns."""
+    if asked:
+        return [asked.lower()]
+    table = nasbench.Table(path)
+    if not (columns := [name for name in table.accuracies(table.cells()[0]) if "_val" in name]):
+        raise UserError(f"{path} has no column such as cifar10_valid: name one with --column")
+    return columns
+
+
+def _algorithms(args: Any, given: Settings) -> dict[str, Settings]:
+    """Return the rows of --algos and --settings. Without either, every algorithm is a row."""
+    names = args.algos or []
+    if not (args.algos or args.settings):
+        everyone = [*evolution.ALGORITHMS, *algorithms.ALGORITHMS]
+        names = [given["algo"]] if "algo" in given else everyone
+    rows = {name: {"algo": name} for name in names} | plans.custom_rows(args.settings or [])
+    for row in rows.values():
+        settings = given | row
+        has_own_size = settings.get("algo") in algorithms.ALGORITHMS or "pop_size" in settings
+        row |= {} if has_own_size else {"pop_size": _POPULATION}
     return rows
 
 
-def run(args: Any, rest: list[str], folder: Path) -> None:
-    if not args.table:
-        raise UserError("benchmark needs the cells' trained accuracies: add --table")
-    if folder.is_file() or any((folder / x).exists() for x in ("results.json", "experiment.json")):
-        raise UserError(f"{folder} already holds results: choose another --save folder")
-    table, given = nasbench.Table(args.table), SearchFlags.parse(None, rest)
-    cells = table.cells()
-    asked = args.column or given.get("fitness")
-    columns = [asked] if asked else [x for x in table.accuracies(cells[0]) if "_val" in x]
-    if not columns:
-        raise UserError(f"{table.path} has no column such as cifar10_valid: name one with --column")
-    common = {"space": "nb201", "table": args.table, "max_queries": _QUERIES}
-    rows, seeds = _rows(args, common | given), args.seeds or range(args.repeats or _SEEDS)
-    flags = {
-        (label, column): partial(_flags, row | {"fitness": column})
-        for label, row in rows.items()
-        for column in map(str.lower, columns)
-    }
-    for (_, column), of_seed in flags.items():
-        table.check(of_seed(0).space, column)
-    runs, curves = [], dict[str, dict[str, list[list[float]]]]()
-    for (label, column), of_seed in flags.items():
-        best = max(table.accuracy(cell, column) for cell in cells)
-        for seed in utils.Progress(f"{label} on {column}")(seeds, len(seeds)):
-            chosen = picks(of_seed(seed), table)
-            regrets = [best - table.accuracy(cell, column) for cell in chosen]
-            curves.setdefault(column, {}).setdefault(label, []).append(regrets)
-            about = {"label": label, "column": column, "seed": seed, "cell": chosen[-1]}
-            runs.append(about | figures(regrets, table.accuracies(chosen[-1]), column))
-    _write(folder, runs, curves)
+class Benchmark(series.Experiment):
+    """Its searches are too quick for a folder each. A row's folder has one file for all seeds."""
+
+    ROW = SearchFlags
+    PROGRESS_FILE = "searches.json"
+
+    def __init__(self, plan: Plan, folder: Path, overrides: Settings) -> None:
+        super().__init__(plan, folder, overrides)
+        self.table = nasbench.Table(plan.table or "")
+        for row in plan.rows.values():
+            self.table.check(row["space"], row["fitness"])
+        self.regrets: dict[str, dict[str, list[list[float]]]] = {}  # by column, then by algorithm
+
+    def usual_seeds(self, plan: Plan) -> list[int]:
+        return list(range(plan.repeats or _SEEDS))
+
+    def measure(self) -> None:
+        for label, row in self.plan.rows.items():
+            column, name = row["fitness"], label.removeprefix(f"{row['fitness']}: ")
+            searches = self._searches(label)
+            for seed in self.plan.seeds:
+                cell, regrets = searches[str(seed)]["cell"], searches[str(seed)]["regrets"]
+                about = {"label": name, "column": column, "seed": seed, "cell": cell}
+                self.results.add(
+                    label, about, figures(regrets, self.table.accuracies(cell), column)
+                )
+                self.regrets.setdefault(column, {}).setdefault(name, []).append(regrets)
+            self.results.write()
+
+    def _searches(self, label: str) -> dict[str, Any]:
+        """Return each seed's cell and regrets. Those that a stopped run has saved are not rerun."""
+        path, column = self.row_folder(label) / self.PROGRESS_FILE, self.plan.rows[label]["fitness"]
+        searches = utils.read_json(path)["seeds"] if path.exists() else {}
+        seeds = [seed for seed in self.plan.seeds if str(seed) not in searches]
+        best = max(self.table.accuracy(cell, column) for cell in self.table.cells())
+        try:
+            for seed in utils.Progress(label)(seeds, len(seeds)):
+                cells = picks(SearchFlags.resolve(self.settings(label, seed)), self.table)
+                regrets = [best - self.table.accuracy(cell, column) for cell in cells]
+                searches[str(seed)] = {"cell": cells[-1], "regrets": regrets}
+        finally:
+            if searches:
+                run_files.write_json(path, {"seeds": searches})
+        return searches
+
+    def curves(self) -> Settings:
+        return {"regret_by_query": self.regrets}
+
+    def draw(self) -> None:
+        for n, (column, by_algorithm) in enumerate(self.regrets.items(), 1):
+            path = self.folder / f"regret{n}.png"
+            visualize.draw_comparison(by_algorithm, f"regret on {column}", path, "distinct cells")
 
 
-def _flags(settings: Settings, seed: int) -> SearchFlags:
-    return SearchFlags.resolve(settings | {"seed": seed})
+def picks(flags: Any, table: nasbench.Table) -> list[str]:
+    """Run the search that these flags describe, and return its best cell after each query."""
+    run: Any = cell_search.new_search(flags, None, None, torch.device("cpu"), None, table)
+    train_search.evolve(run)
+    scores, best = run.fitness.source.known, list[str]()
+    for cell, score in scores.items():
+        best.append(cell if not best or score > scores[best[-1]] else best[-1])
+    unspent = flags.max_queries - len(scores)  # if the search stopped finding new cells
+    return best + best[-1:] * unspent
 
 
 def figures(regrets: list[float], accuracies: dict[str, float], column: str) -> dict[str, float]:
-    """The regret is how far the pick lies below the column's best."""
+    """Return the regret at half of the budget and at its end, and the pick's test accuracy."""
     budgets = max(1, len(regrets) // 2), len(regrets)
-    found = {f"regret at {queries}": regrets[queries - 1] for queries in budgets}
+    at_budgets = {f"regret at {queries}": regrets[queries - 1] for queries in budgets}
     test = re.sub(r"_val\w*", "_test", column)
-    return found | ({"test accuracy": accuracies[test]} if test in accuracies else {})
-
-
-def _write(folder: Path, runs: list[dict[str, Any]], curves: dict[str, Any]) -> None:
-    rows: series.Rows = {}
-    for one in runs:
-        numbers = {k: x for k, x in one.items() if k not in ("label", "column", "seed", "cell")}
-        rows.setdefault(f"{one['column']}: {one['label']}", []).append(numbers)
-    rows = dict(sorted(rows.items(), key=lambda row: [*curves].index(row[0].partition(": ")[0])))
-    write_json(folder / "results.json", {"rows": rows, "regret_by_query": curves})
-    formats.write_csv(folder / "runs.csv", runs)
-    header, *lines = series.entries(rows)
-    named = [dict(zip(["row", *header[1:]], line, strict=True)) for line in lines]
-    formats.write_csv(folder / "table.csv", named)
-    utils.write_atomically(folder / "table.tex", _latex([header, *lines]).encode())
-    utils.write_atomically(folder / "table.md", series.tabulate(rows).encode())
-    if visualize.available():
-        for n, (column, by_label) in enumerate(curves.items(), 1):
-            path = folder / f"regret{n}.png"
-            visualize.draw_comparison(by_label, f"regret on {column}", path, "distinct cells")
-    say(f"\n{series.tabulate(rows)}\nsaved in {folder}")
-
-
-def _latex(lines: list[list[str]]) -> str:
-    header, *rows = (
-        " & ".join(entry.translate(str.maketrans(_LATEX)) for entry in line) + " \\\\\n"
-        for line in lines
-    )
-    columns = "l" + "r" * (len(lines[0]) - 1)
-    return f"\\begin{{tabular}}{{{columns}}}\n{header}\\hline\n{''.join(rows)}\\end{{tabular}}\n"
+    return at_budgets | ({"test accuracy": accuracies[test]} if test in accuracies else {})

@@ -1,106 +1,164 @@
-"""`experiment.py compare`: several cells, trained alike."""
+"""`experiment.py compare`: several cells, trained by one recipe and at one size."""
 
 import bisect
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 import model
-import utils
 from backends import latency
-from experiments import series
-from loading import groups, inheritance, reading
-from runtime.flags import Settings
-from runtime.run_folder import read_history
-from runtime.spaces import read_arch, space_of
+from experiments import plans, series
+from experiments.plans import Plan
+from experiments.results import markdown
+from genotypes import Cell
+from loading import parent_run, reading
+from runtime import devices, intervals
+from runtime.blueprints import Arch, read_arch
+from runtime.presets import Settings
+from runtime.run_files import read_history
+from runtime.spaces import DARTS, space_of
 from train_final import TrainFlags, train
 from utils import UserError
+from whole_networks.flags import AROUND_THE_CELLS
 
-_IN_ALL_ROWS = [*inheritance.RECIPE, "no_flip", "no_crop", "image_size", "in_channels", "groups"]
-_SHAPE = ("skeleton", "stem", "head", "views")
+_BASELINES = ["ResNet", "PlainCNN"]
+# The baselines can have no auxiliary head and no drop-path, so by default no row has them.
+_DARTS_ONLY: Settings = {"auxiliary": False, "drop_path_prob": 0.0}
+
+
+def _all_flags() -> Any:
+    return TrainFlags.with_extensions()
+
+
+def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
+    """Add the rows to a new plan. `rest` has the flags of train_final.py."""
+    archs = {" ".join(x.split()): _with_its_training(read_arch(x)) for x in args.arch + _BASELINES}
+    given = TrainFlags.parse(None, rest) | (plan.training or {})
+    if given.get("weights"):
+        raise UserError("compare trains from scratch: leave out --weights")
+    if run := next((arch.run for arch in archs.values() if arch.run), None):
+        given = parent_run.image_settings(run, given, TrainFlags) | {"splits_of": run} | given
+    first = next(iter(archs.values()))
+    shared = _shared_recipe(first, given)
+    classes, shape = _dimensions(shared)
+    params = model.count_params(shared.blueprint().build(classes, shape[0]))
+    rows = {}
+    for label, arch in archs.items():
+        row = _row(arch.cell, shared, given)
+        if arch is not first:  # a network that comes with its own skeleton and depth keeps them
+            own = (*AROUND_THE_CELLS, space_of(arch.cell).depth_flag)
+            row |= {name: arch.training[name] for name in own if name in arch.training}
+        flags = _all_flags().resolve(row)
+        width = _width(flags, classes, shape[0], args.params * 1e6 if args.params else params)
+        row = {"data": flags.data} | row | {"init_channels": width}
+        rows[label] = plans.with_absolute_paths(row, flags)
+    return replace(plan, rows=rows)
+
+
+def _with_its_training(arch: Arch) -> Arch:
+    """A training's folder stands for its whole network and recipe."""
+    training = arch.training | parent_run.network_and_recipe(arch.run, TrainFlags)
+    return arch._replace(training=training)
+
+
+def _shared_recipe(first: Arch, given: Settings) -> Any:
+    """Return the flags of the first cell's training, whose recipe all rows get."""
+    inherited = parent_run.with_scaled_warm_up(first.training | _DARTS_ONLY, given)
+    return _all_flags().resolve(inherited | given | {"arch": str(first.cell)})
+
+
+def _row(cell: Cell, shared: Any, given: Settings) -> Settings:
+    """Return the flags that train a cell by the shared recipe, at a matching depth."""
+    space = space_of(cell)
+    names = [
+        *_all_flags().describing("recipe"),
+        *_all_flags().describing("images"),
+        "image_size",
+        "in_channels",
+    ]
+    if space is not DARTS:
+        names = [name for name in names if name not in _DARTS_ONLY] + [*AROUND_THE_CELLS]
+    row = {name: getattr(shared, name) for name in names}
+    # Both spaces have three stages of cells, with two reductions between them.
+    if shared.space is DARTS:
+        depths = {"layers": shared.layers, "num_cells": max(1, (shared.layers - 2) // 3)}
+    else:
+        depths = {"layers": 3 * shared.num_cells + 2, "num_cells": shared.num_cells}
+    row[space.depth_flag] = depths[space.depth_flag]
+    not_for_it = {*depths, *AROUND_THE_CELLS} - {space.depth_flag}
+    return (
+        row | {name: x for name, x in given.items() if name not in not_for_it} | {"arch": str(cell)}
+    )
+
+
+def _width(flags: TrainFlags, classes: int, channels: int, target: float) -> int:
+    """Return the width at which a network comes nearest to `target` parameters."""
+
+    def params(width: int) -> int:
+        blueprint = replace(flags.blueprint(), init_channels=width)
+        with torch.device("meta"):
+            return model.count_params(blueprint.build(classes, channels))
+
+    above = bisect.bisect(range(4096), target, lo=3, key=params)
+    return min(above - 1, above, key=lambda width: abs(params(width) - target))
+
+
+def _dimensions(flags: Any) -> tuple[int, tuple[int, ...]]:
+    """Return the number of classes and the shape of the images in a training."""
+    classes, (channels, *sides) = reading.dimensions(flags, flags.image_size)
+    return classes, (flags.in_channels or channels, *sides)
 
 
 class Comparison(series.Experiment):
-    """Cells trained by one recipe, the first one's, each at the width that gives one size."""
-
     ROW = TrainFlags
 
-    def __init__(self, args: Any, rest: list[str], folder: Path, device: Settings) -> None:
-        super().__init__(args, folder, device, (18, 19, 20))
-        archs = {" ".join(x.split()): read_arch(x) for x in [*args.arch, "ResNet", "PlainCNN"]}
-        cells = {label: arch.cell for label, arch in archs.items()}
-        given, first = TrainFlags.parse(None, rest) | self.training, next(iter(cells.values()))
-        if given.get("weights"):
-            raise UserError("compare trains from scratch: leave out --weights")
-        if searches := [arch.run for arch in archs.values() if arch.run]:
-            inherited = inheritance.settings(searches[0], "", given)
-            given = inherited | {"splits_of": str(searches[0])} | given
-        # The added rows cannot have an auxiliary head or drop-path, so by default no row has.
-        settings = next(iter(archs.values())).training | {"auxiliary": False, "drop_path_prob": 0.0}
-        settings = inheritance.completed(settings, "", given) | given | {"arch": str(first)}
-        recipe = TrainFlags.resolve(settings, space=space_of(first).name)
-        # Three stages of cells with two reductions between them, in either space.
-        depths = {"layers": recipe.layers, "num_cells": max(1, (recipe.layers - 2) // 3)}
-        if space_of(first).name == "nb201":
-            depths = {"layers": 3 * recipe.num_cells + 2, "num_cells": recipe.num_cells}
-        self.classes, self.shape = reading.dimensions(recipe, recipe.image_size)
-        self.shape = (recipe.in_channels or self.shape[0], *self.shape[1:])
-        target = args.params * 1e6 if args.params else model.count_params(self._network(recipe))
-        for label, cell in cells.items():
-            depth = space_of(cell).depth_flag
-            row = {name: getattr(recipe, name) for name in _IN_ALL_ROWS} | {depth: depths[depth]}
-            if depth == "num_cells":
-                row |= {name: getattr(recipe, name) for name in _SHAPE}
-                row = {k: x for k, x in row.items() if k not in ("auxiliary", "drop_path_prob")}
-            row |= {k: x for k, x in given.items() if k == depth or k not in (*depths, *_SHAPE)}
-            if label != next(iter(cells)):  # a network that comes with its own skeleton keeps it
-                own = archs[label].training
-                row |= {name: own[name] for name in (*_SHAPE, depth) if name in own}
-            row["arch"] = str(cell)
-            self.rows[label] = row | {"init_channels": self._width(TrainFlags.resolve(row), target)}
-
-    def _network(self, flags: TrainFlags) -> Any:
-        return flags.blueprint().build(self.classes, self.shape[0])
-
-    def _width(self, flags: TrainFlags, target: float) -> int:
-        def params(width: int) -> int:
-            with torch.device("meta"):
-                return model.count_params(self._network(replace(flags, init_channels=width)))
-
-        above = bisect.bisect(range(4096), target, lo=3, key=params)
-        return min(above - 1, above, key=lambda width: abs(params(width) - target))
+    def usual_seeds(self, plan: Plan) -> list[int]:
+        return [18, 19, 20]
 
     def measure(self) -> None:
-        times = {}
-        for label, row in self.rows.items():
-            flags = TrainFlags.resolve(row | self.device)
-            device = utils.choose_device(flags.gpu, flags.device)
-            times[label] = latency.milliseconds(self._network(flags), self.shape, device)
-        for seed in self.seeds:
-            for label, row in self.rows.items():
-                result = self.once(train, self.path(label, seed), self.settings(label, seed))
-                figures = {"test top1": result["top1"], "channels": row["init_channels"]}
-                figures |= {f"{size} (M)": result[size] / 1e6 for size in ("params", "madds")}
-                history = read_history(self.path(label, seed))
-                figures["training (s)"] = sum(line["seconds"] for line in history)
-                self.record(label, seed, row["arch"], figures | {"latency (ms)": times[label]})
-        top1 = {label: [run["test top1"] for run in runs] for label, runs in self.figures.items()}
+        times = self._latencies()
+        for seed in self.plan.seeds:
+            for label, row in self.plan.rows.items():
+                folder = self.run_folder(label, seed)
+                result = self.once(train, folder, self.settings(label, seed))
+                figures = {
+                    "test top1": result["top1"],
+                    "channels": row["init_channels"],
+                    "params (M)": result["params"] / 1e6,
+                    "madds (M)": result["madds"] / 1e6,
+                    "training (s)": sum(line["seconds"] for line in read_history(folder)),
+                    "latency (ms)": times[label],
+                }
+                self.record(label, seed, row["arch"], figures)
+        top1 = {label: [x["test top1"] for x in runs] for label, runs in self.results.rows.items()}
         best = max(top1, key=lambda label: float(np.mean(top1[label])))
         for label in (label for label in top1 if label != best):
-            self.remarks.append(
-                f"{series.markdown(best)} is ahead of {series.markdown(label)} "
-                f"by {_lead(top1[best], top1[label])}."
+            lead = _lead(top1[best], top1[label])
+            self.results.remarks.append(
+                f"{markdown(best)} is ahead of {markdown(label)} by {lead}."
             )
+
+    def _latencies(self) -> dict[str, float]:
+        rows = {
+            label: _all_flags().resolve(row | self.overrides)
+            for label, row in self.plan.rows.items()
+        }
+        classes, shape = _dimensions(next(iter(rows.values())))
+        times = {}
+        for label, flags in rows.items():
+            net: nn.Module = flags.blueprint().build(classes, shape[0])
+            device = devices.choose_device(flags.gpu, flags.device)
+            times[label] = latency.milliseconds(net, shape, device)
+        return times
 
 
 def _lead(first: list[float], second: list[float]) -> str:
-    """A difference of means, and whether it is inside the 95 % interval of the seeds' noise."""
-    lead, freedom = np.mean(first) - np.mean(second), 2 * len(first) - 2
-    if not freedom:
+    """Describe the difference of two means, and whether the seeds' noise could explain it."""
+    lead = np.mean(first) - np.mean(second)
+    if len(first) == 1:
         return f"{lead:.2f} points; one seed cannot tell whether that is noise"
-    error = np.sqrt((np.var(first, ddof=1) + np.var(second, ddof=1)) / len(first))
-    noise = groups.student(freedom) * error
+    noise = intervals.margin_of_difference(first, second)
     return f"{lead:.2f} points: {'beyond' if lead > noise else 'within'} the noise of ±{noise:.2f}"

@@ -1,86 +1,198 @@
-"""An experiment as a series of runs, each in its own folder, and the table of their figures."""
+"""Runs an experiment's plan, with a folder for each run, and continues it after a stop."""
 
 import contextlib
 import io
 import re
-import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar
-
-import numpy as np
 
 import evolution
 import utils
 import visualize
-from backends import known
-from loading import catalogs, formats
-from loading.inheritance import Earlier
-from runtime import resuming, run_folder
-from runtime.flags import DataFlags, RunFlags, Settings
+from backends import edit_detection
+from experiments import plans
+from experiments.plans import Plan
+from experiments.results import Results, markdown
+from loading import catalogs
+from loading.flags import LoadingFlags
+from loading.parent_run import ParentRun
+from runtime import resuming, run_files
+from runtime.presets import Settings
+from runtime.run_flags import RunFlags
 from train_final import TrainFlags
-from train_search import SearchFlags
 from utils import DeadEnd, UserError, say
 
-Rows = dict[str, list[dict[str, float]]]  # for each label, each run's figures
+# The code that a result depends on.
 _DECIDING_FILES = """genotypes operations model_search model evolution novelty train_search
     train_final""".split()
-_DECIDING_FOLDERS = "runtime", "search_extras", "networks", "loading"
-_LEGEND = {
-    "fitness": "the result's score in its own search, which is no trained accuracy",
-    "search (min)": "the time spent on the search's generations",
-    "trained top1": "test accuracy in %, after the result was trained alone",
-    "test top1": "test accuracy in %",
-    "training (s)": "the time of all epochs, each with its test",
-    "tau": "Kendall's rank correlation with the table's accuracies",
-    "Rand": "every generation is drawn at random",
-    "ND": "the genes are never decoded",
-    "NDF": "the genes are not decoded for the fitness",
-    "NDT": "the genes are not decoded for training",
-    "Mut": "mutation only",
-    "Cross": "crossover only",
-}
+_DECIDING_FOLDERS = "runtime", "search_extras", "whole_networks", "loading"
 
 
-def quoted_flags(kind: type[RunFlags], text: str, option: str) -> Settings:
-    """Flags that came in quotes. A backslash is no escape, so that Windows paths stay whole."""
-    words = shlex.shlex(text, posix=True)
-    words.whitespace_split, words.commenters, words.escape = True, "", ""
-    try:
-        settings = kind.parse(None, list(words))
-    except UserError:
-        raise
-    except ValueError:
-        raise UserError(
-            f"{option} {text.strip()} leaves a quote open: put a word with ' in double quotes"
-        ) from None
-    if name := min(settings.keys() & {"seed", "save", "resume", "arch"}, default=None):
-        hint = "; use --seeds" if name == "seed" else ""
-        raise UserError(f"{option} cannot have --{name}, which the experiment sets{hint}")
-    return settings
+class Experiment:
+    ROW: ClassVar[type[RunFlags]]  # the flags that a row of the plan holds
+    PROGRESS_FILE: ClassVar[str] = "checkpoint.pt"  # a run that has begun has one in its folder
+
+    def __init__(self, plan: Plan, folder: Path, overrides: Settings) -> None:
+        """`overrides` are flags such as --gpu, which replace the plan's for this time."""
+        self.stored = plans.read_stored(folder)
+        # Seeds are only ever added, so that no finished run leaves the table.
+        seeds = self.stored["plan"].seeds if self.stored else []
+        seeds = list(dict.fromkeys([*seeds, *(plan.seeds or self.usual_seeds(plan))]))
+        self.plan = replace(plan, seeds=seeds)
+        self.folder, self.overrides, self.results = folder, overrides, Results(folder)
+        self._begun = sorted(path.parent for path in folder.glob("[0-9]*/seed*/checkpoint.pt"))
+        self._has_shown_a_run = False
+
+    def usual_seeds(self, plan: Plan) -> list[int]:
+        """Return the seeds to use if --seeds is not given."""
+        raise NotImplementedError
+
+    def measure(self) -> None:
+        """Do the runs that are not finished, and add all of them to `results`."""
+        raise NotImplementedError
+
+    def curves(self) -> Settings:
+        """Return what results.json holds beside the rows."""
+        return {"best_by_generation": {}}
+
+    def draw(self) -> None:
+        """Draw the experiment's pictures, if it has any."""
+
+    def run(self, arguments: list[str], accepts_other_code: bool) -> None:
+        """Check that the folder fits the plan, run what is left, and write the tables."""
+        if self.stored:
+            self._check_plan(self.stored["plan"])
+        elif self.folder.is_file() or (self.folder / "results.json").exists():
+            raise UserError(f"{self.folder} already holds results: choose another --save folder")
+        self._check_data()
+        content = {"plan": asdict(self.plan), "arguments": self.stored.get("arguments", arguments)}
+        content |= self._code_version(accepts_other_code)
+        run_files.write_json(self.folder / "experiment.json", content)
+        try:
+            self.measure()
+        except BaseException as error:
+            again = f"To continue: {utils.command('experiment', '--resume', self.folder)}"
+            error.__notes__ = [] if isinstance(error, DeadEnd) else [again]
+            raise
+        figures = {"rows": self.results.rows} | self.curves()
+        run_files.write_json(self.folder / "results.json", figures)
+        table = self.results.write()
+        if visualize.available():
+            self.draw()
+        say(f"\n{table}\nsaved in {self.folder}")
+
+    # The single runs.
+
+    def row_folder(self, label: str) -> Path:
+        name = re.sub(r"[^\w.]+", "-", label)[:60].strip("-")
+        return self.folder / f"{list(self.plan.rows).index(label) + 1}-{name}"
+
+    def run_folder(self, label: str, seed: int) -> Path:
+        return self.row_folder(label) / f"seed{seed}"
+
+    def _begun_in(self, label: str) -> list[Path]:
+        return [path for path in self._begun if path.parent == self.row_folder(label)]
+
+    def settings(self, label: str, seed: int) -> Settings:
+        """Return a run's flags. It keeps to the splits of an earlier run on the same data."""
+        rows = self.plan.rows
+        same_data = [x for x in rows if rows[x].get("dataset") == rows[label].get("dataset")]
+        earlier = [path for other in (label, *same_data) for path in self._begun_in(other)]
+        splits = {"splits_of": earlier[0]} if earlier else {}
+        return rows[label] | {"seed": seed} | splits | self.overrides
+
+    def once(self, run: Callable[..., Settings], folder: Path, settings: Settings) -> Settings:
+        """Return a run's result, after starting or continuing it if it is not finished.
+
+        Its output goes to log.txt. The first run's is shown too, for what it says about the data.
+        """
+        if (folder / "result.json").exists():
+            return utils.read_json(folder / "result.json")
+        say(f"== {folder}")
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "log.txt").open("a", 1, "utf-8") as log:
+            output = log if self._has_shown_a_run else _Tee(log, sys.stdout)
+            self._has_shown_a_run = True
+            with contextlib.redirect_stdout(output):
+                return run(**settings, save=str(folder), resume=str(folder))
+
+    def record(self, label: str, seed: int, cell: str, figures: dict[str, float]) -> None:
+        self.results.add(label, {"seed": seed, "cell": cell}, figures)
+        self.results.write()
+
+    # What must still hold when an experiment continues.
+
+    def _check_plan(self, stored: Plan) -> None:
+        """The plan may have gained rows at its end, and may name another device."""
+        labels = list(self.plan.rows)[: len(stored.rows)]
+        if not (
+            stored.name == self.plan.name
+            and list(stored.rows) == labels
+            and all(_mean_the_same(self.ROW, stored.rows[x], self.plan.rows[x]) for x in labels)
+            and _mean_the_same(TrainFlags, stored.training or {}, self.plan.training or {})
+        ):
+            raise UserError(f"{self.folder} holds another experiment: choose another --save folder")
+
+    def _check_data(self) -> None:
+        """The runs so far must have had today's images."""
+        checked = set()
+        for label, row in self.plan.rows.items():
+            flags = LoadingFlags(row.get("dataset", "cifar10"), groups=row.get("groups"))
+            begun = self._begun_in(label)
+            if begun and not flags.named_set and flags.dataset not in checked:
+                checked.add(flags.dataset)
+                catalogs.path_of(flags)
+                if not ParentRun(resuming.open_run(begun[0]), flags).same_data:
+                    changed = f"the data has changed since the run in {begun[0]} began"
+                    raise DeadEnd(f"{changed}: choose another --save folder")
+
+    def _code_version(self, accepts_other_code: bool) -> Settings:
+        """Return a hash of today's code, and the list of the runs that other code has made."""
+        digest, of_other_code = _digest_of_code(), self.stored.get("runs_of_other_code", [])
+        if self.stored.get("code") != digest:
+            begun = (path.parent for path in self.folder.rglob(self.PROGRESS_FILE))
+            of_other_code = sorted(path.relative_to(self.folder).as_posix() for path in begun)
+        if of_other_code and not accepts_other_code:
+            raise DeadEnd(
+                f"the code has changed since the runs in {self.folder} were made: choose another "
+                "--save folder, or keep them, marked as such, with --resume"
+            )
+        if of_other_code:
+            listed = markdown(", ".join(of_other_code))
+            self.results.remarks.append(f"Not made by today's code: {listed}.")
+        return {"code": digest, "runs_of_other_code": of_other_code}
 
 
-def custom_rows(texts: list[str]) -> dict[str, Settings]:
-    return {x.strip() or "defaults": quoted_flags(SearchFlags, x, "--settings") for x in texts}
+def _mean_the_same(kind: type[RunFlags], first: Settings, second: Settings) -> bool:
+    """Compare settings with their defaults filled in, but for those that are free to change."""
+    kind = kind.with_extensions()
+    free = kind.on_resume("free")
+    stored = [kind.resolve(settings).stored() for settings in (first, second)]
+    return all(stored[0][name] == stored[1][name] for name in kind.fields().keys() - free)
 
 
 def _digest_of_code() -> str:
-    """Of all that a result depends on, with any algorithm from elsewhere. Comments are free."""
-    known.digest.cache_clear()
+    """Hash all code that a result depends on, with any algorithm that was added from outside.
+
+    Comments and docstrings do not count.
+    """
+    edit_detection.digest.cache_clear()
     root = Path(utils.__file__).parent
     scripts = [root / f"{name}.py" for name in _DECIDING_FILES]
     folders = [path for name in _DECIDING_FOLDERS for path in sorted(root.glob(f"{name}/*.py"))]
     classes = sorted(
-        known.digest(kind)
+        edit_detection.digest(kind)
         for kind in evolution.ALGORITHMS.values()
         if kind.__module__ != evolution.__name__
     )
-    return "".join([known.digest_of(scripts + folders), *classes])
+    return "".join([edit_detection.digest_of(scripts + folders), *classes])
 
 
-class _Both(io.StringIO):
-    """Writes to a log, and to the screen."""
+class _Tee(io.StringIO):
+    """Writes to a log and to the screen."""
 
     def __init__(self, *files: Any) -> None:
         super().__init__()
@@ -92,162 +204,3 @@ class _Both(io.StringIO):
             file.write(text.encode(encoding, "backslashreplace").decode(encoding))
             file.flush()
         return len(text)
-
-
-class Experiment:
-    ROW: ClassVar[type[RunFlags]]  # what a row holds the settings of
-
-    def __init__(self, args: Any, folder: Path, device: Settings, seeds: Sequence[int]) -> None:
-        """Everything is checked before the first run. `device` replaces every run's."""
-        self.args, self.folder, self.device = args, folder, device
-        self.training = quoted_flags(TrainFlags, args.train or "", "--train")
-        TrainFlags.resolve(self.training)
-        self.rows: dict[str, Settings] = {}
-        self.figures: Rows = {}
-        self.runs: list[dict[str, Any]] = []  # the rows of runs.csv
-        self.curves: dict[str, list[list[float]]] = {}
-        self.remarks: list[str] = []
-        self.earlier = sorted(path.parent for path in folder.glob("[0-9]*/seed*/checkpoint.pt"))
-        config = folder / "experiment.json"
-        self.before = utils.read_json(config) if config.exists() else {}
-        # Seeds are only ever added, so that no finished run drops out of the table.
-        begun = self.before.get("seeds") or sorted({int(path.name[4:]) for path in self.earlier})
-        self.seeds = list(dict.fromkeys([*begun, *(args.seeds or seeds)]))
-        self.has_run = False
-
-    def path(self, label: str, seed: int) -> Path:
-        name = re.sub(r"[^\w.]+", "-", label)[:60].strip("-")
-        return self.folder / f"{list(self.rows).index(label) + 1}-{name}" / f"seed{seed}"
-
-    def _earlier_of(self, label: str) -> list[Path]:
-        return [path for path in self.earlier if path.parent == self.path(label, 0).parent]
-
-    def settings(self, label: str, seed: int) -> Settings:
-        """Of a row's run. It takes the splits of an earlier one on its data, if there is one."""
-        row = self.rows[label]
-        alike = [x for x in self.rows if self.rows[x].get("dataset") == row.get("dataset")]
-        earlier = [path for other in (label, *alike) for path in self._earlier_of(other)]
-        return row | {"seed": seed} | ({"splits_of": earlier[0]} if earlier else {})
-
-    def once(self, run: Callable[..., Settings], folder: Path, settings: Settings) -> Settings:
-        """A run's result. The first run also shows on the screen, with all it says of the data."""
-        if (folder / "result.json").exists():
-            return utils.read_json(folder / "result.json")
-        say(f"== {folder}")
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "log.txt").open("a", 1, "utf-8") as log:
-            output = log if self.has_run else _Both(log, sys.stdout)
-            self.has_run = True
-            with contextlib.redirect_stdout(output):
-                return run(**settings | self.device, save=str(folder), resume=str(folder))
-
-    def _check_data(self) -> None:
-        """The earlier runs must have had today's images."""
-        checked = set()
-        for label, row in self.rows.items():
-            flags = DataFlags(row.get("dataset", "cifar10"), groups=row.get("groups"))
-            earlier = self._earlier_of(label)
-            if earlier and not flags.named_set and flags.dataset not in checked:
-                checked.add(flags.dataset)
-                catalogs.path_of(flags)
-                if not Earlier(resuming.open_run(earlier[0]), flags).same_data:
-                    changed = f"the data has changed since the run in {earlier[0]} began"
-                    raise DeadEnd(f"{changed}: choose another --save folder")
-
-    def _code(self) -> Settings:
-        """The digest of today's code, and the runs that other code has made."""
-        digest, stale = _digest_of_code(), self.before.get("runs_of_other_code", [])
-        if self.before.get("code") != digest:
-            begun = (path.parent for path in self.folder.rglob("checkpoint.pt"))
-            stale = sorted(path.relative_to(self.folder).as_posix() for path in begun)
-        if stale and not self.args.resume:
-            raise DeadEnd(
-                f"the code has changed since the runs in {self.folder} were made: choose another "
-                "--save folder, or keep them, marked as such, with --resume"
-            )
-        if stale:
-            self.remarks.append(f"Not made by today's code: {markdown(', '.join(stale))}.")
-        return {"code": digest, "runs_of_other_code": stale}
-
-    def _check_plan(self) -> None:
-        """It may have gained rows at its end, and may run on another device."""
-        old = self.before["plan"]
-        pairs = [(self.ROW, row, self.rows.get(label, {})) for label, row in old["rows"].items()]
-        pairs.append((TrainFlags, old["training"], self.training))
-        same = old["name"] == self.args.name and [*old["rows"]] == [*self.rows][: len(old["rows"])]
-        if not same or any(_meaning(kind, a) != _meaning(kind, b) for kind, a, b in pairs):
-            raise UserError(f"{self.folder} holds another experiment: choose another --save folder")
-
-    def record(self, label: str, seed: int, cell: str, figures: dict[str, float]) -> None:
-        self.figures.setdefault(label, []).append(figures)
-        self.runs.append({"label": label, "seed": seed, "cell": cell} | figures)
-        self._write_table()
-
-    def _write_table(self) -> str:
-        """As far as the runs have come."""
-        formats.write_csv(self.folder / "runs.csv", self.runs)
-        names = dict.fromkeys(name for run in self.runs for name in (run["label"], *run))
-        legend = "".join(f"\n- {markdown(x)}: {_LEGEND[x]}" for x in names if x in _LEGEND)
-        remarks = "".join(f"\n{line}\n" for line in self.remarks)
-        table = f"{tabulate(self.figures)}{legend}\n{remarks}"
-        utils.write_atomically(self.folder / "table.md", table.encode())
-        return table
-
-    def measure(self) -> None:
-        raise NotImplementedError
-
-    def run(self, argv: Sequence[str]) -> None:
-        plan = {"name": self.args.name, "rows": self.rows, "training": self.training}
-        if self.before:
-            self._check_plan()
-        self._check_data()
-        code = self._code()
-        command = {"arguments": list(argv), "directory": str(Path.cwd())}
-        content = {"plan": plan, "seeds": self.seeds} | code | command
-        run_folder.write_json(self.folder / "experiment.json", content)
-        try:
-            self.measure()
-        except BaseException as error:
-            again = f"To continue: {utils.command('experiment', '--resume', self.folder)}"
-            error.__notes__ = [] if isinstance(error, DeadEnd) else [again]
-            raise
-        results = {"rows": self.figures, "best_by_generation": self.curves}
-        run_folder.write_json(self.folder / "results.json", results)
-        table = self._write_table()
-        if self.curves and visualize.available():
-            measure = "trained accuracy of the fittest (%)" if self.args.table else "best fitness"
-            visualize.draw_comparison(self.curves, measure, self.folder / "comparison.png")
-        say(f"\n{table}\nsaved in {self.folder}")
-
-
-def _meaning(kind: type[RunFlags], settings: Settings) -> Settings:
-    """With the defaults, and without what a continued run may change."""
-    fixed = vars(kind()).keys() - kind.free()
-    flags = kind.resolve({name: x for name, x in settings.items() if name in fixed})
-    return {name: x for name, x in flags.stored().items() if name in fixed}
-
-
-def markdown(text: str) -> str:
-    return re.sub(r"[\\`*<>\[\]|$&~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
-
-
-def entries(rows: Rows) -> list[list[str]]:
-    """A header, and each row's mean ± deviation. That is the sample's, with n - 1."""
-    columns = list(dict.fromkeys(name for runs in rows.values() for run in runs for name in run))
-
-    def entry(name: str, values: list[float]) -> str:
-        if len(set(values)) == 1 and name.startswith(("channels", "params", "madds", "latency")):
-            return f"{values[0]:.4g}"
-        deviation = f" ± {np.std(values, ddof=1):.2f}" if len(values) > 1 else ""
-        return f"{np.mean(values):.2f}{deviation}" if values else ""
-
-    lines = [["", "runs", *columns]]
-    for label, runs in rows.items():
-        figures = [entry(name, [run[name] for run in runs if name in run]) for name in columns]
-        lines.append([label, str(len(runs)), *figures])
-    return lines
-
-
-def tabulate(rows: Rows) -> str:
-    header, *lines = ([*map(markdown, line)] for line in entries(rows))
-    return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))

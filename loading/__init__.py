@@ -1,1 +1,1 @@
-"""Users' files: their images and labels, the splits of those, others' cells, and old runs."""
+"""Reading users' files: images and labels, their splits, cells, and the runs of old releases."""

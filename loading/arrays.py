@@ -1,4 +1,4 @@
-"""Images and labels as arrays, in an .npz or as .npy files."""
+"""Reads images and labels that are arrays, in an .npz file or as .npy files."""
 
 import zipfile
 import zlib
@@ -11,7 +11,7 @@ import numpy as np
 
 from loading import groups as grouping
 from loading import naming, scales, tree
-from loading.naming import Found
+from loading.naming import Listing
 from runtime.datasets import rows
 from utils import UserError
 
@@ -23,6 +23,7 @@ _ROLES = {
 
 @contextmanager
 def _plain(path: Path) -> Iterator[None]:
+    """Turn any failure to read arrays, such as a pickled object among them, into a UserError."""
     try:
         yield
     except UserError:
@@ -41,7 +42,7 @@ def _check_size(path: Path, size: int, memory: float) -> None:
 
 @contextmanager
 def opened(path: Path, memory: float) -> Iterator[tuple[list[str], Callable[[str], Any]]]:
-    """Of an .npz, or a folder of .npy files: the arrays' names, and a function that loads one."""
+    """Open an .npz or a folder of .npy files. Yields the arrays' names, and a loading function."""
     if path.suffix.lower() in (".npy", ".csv", ".tsv") and not path.is_dir():
         raise UserError(f"{path} is only a part of a data set: name its folder, {path.parent}")
     if path.is_dir():
@@ -61,13 +62,13 @@ def opened(path: Path, memory: float) -> Iterator[tuple[list[str], Callable[[str
             yield list(file), file.__getitem__
 
 
-def read(path: Path, memory: float, scale: str | None = None, groups: str | None = None) -> Found:
+def read(path: Path, memory: float, scale: str | None = None, groups: str | None = None) -> Listing:
     with opened(path, memory) as (names, load):
         return _read(path, names, load, scale, groups)
 
 
 def _names(where: Path, names: list[str]) -> dict[str, dict[str, str]]:
-    """For each split, the name of its x and of its y. Of several, the plainest counts."""
+    """Return the names of each split's images (x) and labels (y). The simplest name wins."""
     candidates: dict[tuple[str, str], list[str]] = {}
     for name in names:
         words = set(naming.words(name))
@@ -77,19 +78,19 @@ def _names(where: Path, names: list[str]) -> dict[str, dict[str, str]]:
         bare = {("train", role): x for (split, role), x in candidates.items() if not split}
         candidates = bare | candidates
     splits: dict[str, dict[str, str]] = {}
-    for (split, role), found in candidates.items():
-        found.sort(key=lambda name: (name.lower() != f"{role}_{split}", len(naming.words(name))))
-        alike = len(found) > 1 and len(naming.words(found[0])) == len(naming.words(found[1]))
-        if split and alike and found[0].lower() != f"{role}_{split}":
+    for (split, role), matches in candidates.items():
+        matches.sort(key=lambda name: (name.lower() != f"{role}_{split}", len(naming.words(name))))
+        alike = len(matches) > 1 and len(naming.words(matches[0])) == len(naming.words(matches[1]))
+        if split and alike and matches[0].lower() != f"{role}_{split}":
             raise UserError(
-                f"{where} has both {found[0]} and {found[1]}: name the one to use {role}_{split}"
+                f"{where} has both {matches[0]} and {matches[1]}: name the one to use {role}_{split}"
             )
-        splits.setdefault(split, {})[role] = found[0]
+        splits.setdefault(split, {})[role] = matches[0]
     return naming.settled(splits)
 
 
 def _array_of_groups(names: list[str], groups: str, split: str) -> str | None:
-    """The plainest with those words, as of speaker_train and speaker_age_train."""
+    """Find a split's array of groups. Of several, the one with the shortest name wins."""
     wanted = {*naming.words(groups)}
     ours = [name for name in names if (naming.split_of(name) or "train") == split]
     named = [name for name in ours if wanted and wanted <= {*naming.words(name)}]
@@ -98,8 +99,8 @@ def _array_of_groups(names: list[str], groups: str, split: str) -> str | None:
 
 def _read(
     where: Path, names: list[str], load: Callable[[str], Any], scale: str | None, groups: str | None
-) -> Found:
-    found, used, splits = Found({}), set[str](), _names(where, names)
+) -> Listing:
+    listing, used, splits = Listing({}), set[str](), _names(where, names)
     if not groups and (name := grouping.usual(names)):
         groups = " ".join(word for word in naming.words(name) if not naming.split_of(word))
     for split, pair in splits.items():
@@ -112,17 +113,19 @@ def _read(
                 raise UserError(
                     f"{where}: {pair['x']} is not images of numbers: {x.dtype} {x.shape}"
                 )
-            found.scale = scale = scale or scales.scale_of(x)  # the training images come first
-            found.origin[pair["x"]] = scales.on_scale(x, scale)
-            found.splits[split] = rows(pair["x"], len(x)), load(pair["y"])
+            listing.scale = scale = scale or scales.scale_of(x)  # the training images come first
+            listing.origin[pair["x"]] = scales.on_scale(x, scale)
+            listing.splits[split] = rows(pair["x"], len(x)), load(pair["y"])
             used |= {*pair.values()}
             if groups and (name := _array_of_groups(names, groups, split)):
-                found.groups[split] = load(name).ravel()
+                listing.groups[split] = load(name).ravel()
                 used.add(name)
-    if not found.splits:
+    if not listing.splits:
         raise UserError(f"{where} has no array x_train or y_train; it has {', '.join(names[:10])}")
-    found.notes = [f"labels: the array {pair['y']}" for pair in splits.values() if "y" in pair][:1]
-    if found.groups:
-        found.notes.append(f"groups: the array {groups}")
-    found.left_out = [f"the array {name}" for name in names if name not in used]
-    return found
+    listing.notes = [f"labels: the array {pair['y']}" for pair in splits.values() if "y" in pair][
+        :1
+    ]
+    if listing.groups:
+        listing.notes.append(f"groups: the array {groups}")
+    listing.left_out = [f"the array {name}" for name in names if name not in used]
+    return listing

@@ -1,8 +1,8 @@
-"""What --arch takes: a published name, a cell's text, a run's folder, or a file of any of these
-kinds: our JSON, pasted text, a DARTS or pt.darts log, the EvNAS authors' genotype.pickle.
+"""Reads what --arch names: a published cell, a cell's text, a run's folder, or a file.
 
-`FILE:N` is the Nth cell of a file of several, `FILE:NAME` the one assigned to that name, and
-`FOLDER:N` the Nth of a search's front, with its network and recipe if it has them.
+The file may be our JSON, pasted text, a log of DARTS or pt.darts, or the EvNAS authors'
+genotype.pickle. `FILE:N` is the Nth cell of a file that has several, and `FILE:NAME` the one
+assigned to that name. `FOLDER:N` is the Nth member of a search's front.
 """
 
 import difflib
@@ -16,8 +16,9 @@ from pathlib import Path
 import genotypes
 import utils
 from genotypes import Cell
-from loading import formats, inheritance
-from runtime.spaces import Arch, parse_cell
+from loading import formats
+from runtime import extensions
+from runtime.blueprints import Arch, parse_cell
 from utils import UserError
 
 _LARGEST_FILE = 32 * 2**20  # bytes
@@ -40,18 +41,20 @@ def _cell(text: str) -> Cell:
     if _plain(text) in names:
         return named[names[_plain(text)]]
     nearest = ", ".join(names[n] for n in difflib.get_close_matches(_plain(text), names, 3, 0))
-    raise UserError(f"--arch {text} is no file, cell or published name; the nearest are {nearest}")
+    raise UserError(
+        f"--arch {text} is not a file, a cell or a published name; the nearest are {nearest}"
+    )
 
 
 def read(text: str) -> Arch:
-    """With the settings that come with the cell, a search's choice or PlainCNN's, and its run."""
+    """Return the cell, the training flags that come with it, and the run that it is from."""
     path, choice = _located(text)
     if _plain(text) == "plaincnn" and not os.path.exists(path):
-        utils.need("networks/", "--arch PlainCNN")
-        import networks
+        extensions.need("whole_networks/", "--arch PlainCNN")
+        from whole_networks import recipe
 
         schedule = {"epochs": 30, "warmup_epochs": 5}
-        return Arch(networks.CONVOLUTION, networks.PLAIN_CNN | networks.RECIPE | schedule)
+        return Arch(recipe.CONVOLUTION, recipe.PLAIN_CNN | recipe.RECIPE | schedule)
     cell, training = _cell(text), dict[str, object]()
     result = os.path.join(path, "result.json") if os.path.isdir(path) else path
     if not result.endswith(".json") or not os.path.isfile(result):
@@ -63,11 +66,11 @@ def read(text: str) -> Arch:
         training = dict(member.get("training", {}))
     if not result.endswith("result.json"):
         return Arch(cell, training)
-    return Arch(cell, training | inheritance.network(Path(result).parent), Path(result).parent)
+    return Arch(cell, training, Path(result).parent)
 
 
 def _located(text: str) -> tuple[str, str | None]:
-    """A path, and what follows its colon."""
+    """Split `PATH:CHOICE` into its two parts. The choice is None if there is none."""
     path = os.path.expanduser(text)
     before, _, choice = path.rpartition(":")
     if before and re.fullmatch(r"\w{1,200}", choice) and not os.path.exists(path):
@@ -77,10 +80,10 @@ def _located(text: str) -> tuple[str, str | None]:
 
 def _from_file(path: Path, choice: str | None) -> Cell:
     if path.is_dir():
-        found = [p for name in ("result.json", "genotype.pickle") if (p := path / name).is_file()]
-        if not found:
+        files = [p for name in ("result.json", "genotype.pickle") if (p := path / name).is_file()]
+        if not files:
             raise UserError(f"{path} has no result.json: it holds no finished search")
-        path = found[0]
+        path = files[0]
     number = int(choice) if choice and choice.isdecimal() else None
     with path.open("rb") as file:
         if (start := file.peek(4)).startswith(b"PK\x03\x04"):
@@ -105,7 +108,7 @@ def _from_file(path: Path, choice: str | None) -> Cell:
 
 
 def _assigned(text: str) -> dict[str, str]:
-    """The cells of a genotypes.py, by name."""
+    """Return the cells of a genotypes.py, by the names that they are assigned to."""
     names = ((re.search(r"\b([^\W\d]\w*)\s*=[\s'\"]*$", before), x) for before, x in _find(text))
     cells = {name[1]: cell for name, cell in names if name}
     aliases = re.findall(r"(?m)^(\w+) *= *(\w+) *(?:#.*)?$", text)
@@ -126,9 +129,9 @@ def _from_json(text: str, number: int | None, path: Path) -> list[str]:
 
 
 def _find(text: str) -> list[tuple[str, str]]:
-    """What comes before each cell in its line, and the cell's text.
+    """Find the cells in a text. Returns what precedes each in its line, and the cell's text.
 
-    One that is cut short is kept, so that it is refused and not skipped.
+    A cell that is cut short is kept, so that it is refused and not skipped.
     """
     text = re.sub(r"#.*", "", text)
     cells, end = [], 0

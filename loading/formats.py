@@ -1,4 +1,4 @@
-"""Text, CSV files and pickles, as other programs save them. Reading one runs no code."""
+"""Reads text, CSV files and pickles as other programs save them, without running any code."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ from utils import UserError
 
 Line = tuple[int, list[str]]  # its number, and its fields
 INDEX_COLUMNS = ("", "index", "idx", "unnamed: 0", "#")  # row numbers, as pandas adds them
-_FORMULA = r"[=+\-@\t\r]"  # a spreadsheet runs text that begins so, unless a ' comes first
+_FORMULA = r"[=+\-@\t\r]"  # text that begins so is saved with a ' in front: see utils.write_csv
 # What pickled numpy values ask for, under numpy 1's names and numpy 2's.
 NUMPY_GLOBALS: dict[str, Any] = {"numpy.dtype": np.dtype, "numpy.ndarray": np.ndarray} | {
     f"numpy.{core}.multiarray.{name}": example.__reduce__()[0]
@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
 
 
 def read_csv(path: Path) -> list[Line]:
-    """The lines that hold anything."""
+    """Return the lines that are not empty, each as its number and its fields."""
     text = read_text(path)
     lines = text.splitlines()
     # A spreadsheet's delimiter follows its locale. It is the one that most lines have.
@@ -57,16 +57,9 @@ def _text(field: str) -> str:
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    """A column for every key of any row."""
-
-    def safe(value: Any) -> Any:
-        return re.sub(rf"^(?={_FORMULA})", "'", value) if isinstance(value, str) else value
-
+    """Write a table with a column for every key that any row has."""
     names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, *([row.get(name, "") for name in names] for row in rows)]
-    text = io.StringIO()
-    csv.writer(text).writerows(map(safe, line) for line in lines)
-    utils.write_atomically(path, text.getvalue().encode())
+    utils.write_csv(path, [names, *([row.get(name, "") for name in names] for row in rows)])
 
 
 def unpickle(file: IO[bytes], path: Path, allowed: Mapping[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Images of one patient, speaker or scene: finding such groups, and what makes them unusable."""
+"""Finds groups: the images of one patient, speaker or scene, which must share a split."""
 
 import itertools
 import os
@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from loading import naming, tree
-from loading.naming import Found
+from loading.naming import Listing
 from runtime.datasets import Catalog
 from utils import UserError
 
-# The widest first: a patient has several studies.
+# The names that mean groups. The widest come first: a patient may have several studies.
 _KINDS = """group patient subject participant person individual speaker writer author user animal
     case lesion study session slide scene video recording sequence track""".split()
 _NUMBER = "(id|uid|no|nr|num|number|name|code)?"
@@ -26,14 +26,17 @@ class Absent(UserError):
 
 
 def usual(names: Iterable[str]) -> str | None:
-    """The name of a column, array or folder that speaks of groups, such as Patient_ID."""
+    """Return the one of these names that usually means groups, such as Patient_ID, if any."""
     plain = {"".join(x for x in naming.words(n) if not naming.split_of(x)): n for n in names}
     pairs = itertools.product(_KINDS, plain)
     return next((plain[x] for kind, x in pairs if re.fullmatch(f"{kind}s?{_NUMBER}", x)), None)
 
 
 def subfolder(image: str, label: str) -> str:
-    """The folder inside its class's that an image lies in or, without class folders, its own."""
+    """Return the folder inside its class's folder that holds an image.
+
+    If the data set has no class folders, that is the image's own folder.
+    """
     *folders, _ = tree.text(image).split(os.sep)
     if label not in folders:
         return folders[-1]
@@ -43,7 +46,11 @@ def subfolder(image: str, label: str) -> str:
 
 
 def by_folder(names: list[str], labels: list[str], asked: bool) -> list[str]:
-    """Unasked, folders are groups where a class has several in its own, or they are so named."""
+    """Return each image's subfolder as its group, or [] if the subfolders are not groups.
+
+    Unless --groups `asked` for it, they are groups only if a class has several, or if they have
+    names like patient3.
+    """
     places = list(zip((name.split("/")[:-1] for name in names), labels, strict=True))
     groups = [subfolder(os.sep.join([".", *folders, "_"]), label) for folders, label in places]
     pairs = zip(groups, places, strict=True)
@@ -53,67 +60,51 @@ def by_folder(names: list[str], labels: list[str], asked: bool) -> list[str]:
     return [group or naming.NONE for group in groups] if seen or (asked and any(groups)) else []
 
 
-def settled(found: Found, asked: str | None) -> Found:
-    """With the groups of a pattern, if that is what was asked for; and each in one spelling."""
-    groups, notes = found.groups, found.notes
+def settled(listing: Listing, asked: str | None) -> Listing:
+    """Apply --groups if it is a regular expression, and give each group one spelling."""
+    groups, notes = listing.groups, listing.notes
     if asked not in (None, "none") and not groups:
-        groups = _by_pattern(found, str(asked))
+        groups = _by_pattern(listing, str(asked))
         notes = [*notes, f"groups: {asked} in the files' names"]
     plain = {}
     for split, values in groups.items():
         texts = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in values]
         if any(texts) and "" in texts:  # as merged cells are saved
             raise UserError(
-                f"{found.splits[split][0][texts.index('')]} has no group, and others have: fill "
+                f"{listing.splits[split][0][texts.index('')]} has no group, and others have: fill "
                 f"in every row, with NA for an image that is in none, {OR_NONE}"
             )
         plain[split] = ["" if naming.is_missing(x) else naming.key(x.lower()) for x in texts]
-    return replace(found, groups=plain, notes=notes)
+    return replace(listing, groups=plain, notes=notes)
 
 
-def _by_pattern(found: Found, pattern: str) -> dict[str, list[str]]:
-    if not (isinstance(found.origin, Path) and re.search(r"[(\[\\^]", pattern)):
+def _by_pattern(listing: Listing, pattern: str) -> dict[str, list[str]]:
+    if not (isinstance(listing.origin, Path) and re.search(r"[(\[\\^]", pattern)):
         why = "the data has no such subfolders, column or array"
         raise Absent(f"--groups {pattern} cannot be used: {why}")
     try:
         compiled = re.compile(pattern)
     except re.error as error:
-        raise UserError(f"--groups {pattern} is no regular expression: {error}") from None
+        raise UserError(f"--groups {pattern} is not a valid regular expression: {error}") from None
 
     def group(name: str) -> str:
         match = compiled.search(tree.text(name).rpartition("/")[2])
         return ("/".join(filter(None, match.groups())) or match[0]) if match else ""
 
-    of = {name: group(name) for names, _ in found.splits.values() for name in names}
+    of = {name: group(name) for names, _ in listing.splits.values() for name in names}
     if unmatched := [name for name in of if not of[name]]:
         fault = Absent if len(unmatched) == len(of) else UserError
         advice = f"rename it or change the pattern, {OR_NONE}"
         raise fault(f"--groups {pattern} does not match the name of {unmatched[0]}: {advice}")
-    return {split: [of[name] for name in names] for split, (names, _) in found.splits.items()}
+    return {split: [of[name] for name in names] for split, (names, _) in listing.splits.items()}
 
 
-def check_sides(found: Catalog) -> None:
-    """Of the user's own splits."""
-    for (first, a), (second, b) in itertools.combinations(found.splits.items(), 2):
+def check_splits(catalog: Catalog) -> None:
+    """Refuse a user's own splits if a group has images in two of them."""
+    for (first, a), (second, b) in itertools.combinations(catalog.splits.items(), 2):
         if shared := sorted(set(np.intersect1d(a.groups, b.groups)) - {""}):
             raise UserError(
                 f"{len(shared):,} of the groups, such as {shared[0]!r}, have images in both "
-                f"{first} and {second}, which flatters the test: give each to one split, {OR_NONE}"
+                f"{first} and {second}, which inflates the test accuracy: put each into one "
+                f"split, {OR_NONE}"
             )
-
-
-def student(freedom: int) -> float:
-    """Student's t for a 95 % interval, to within 3 % from two degrees of freedom on."""
-    return 1.96 + 2.4 / freedom + 4.6 / freedom**2
-
-
-def worth(hits: np.ndarray, groups: np.ndarray, weights: np.ndarray) -> float:
-    """How many unrelated images would measure this accuracy as well (Korn and Graubard 1998)."""
-    names = [f"+{group}" if group else str(n) for n, group in enumerate(groups)]
-    unit, share = np.unique(names, return_inverse=True)[1], weights @ hits
-    count, if_alike = unit.max() + 1, 1 / np.square(np.bincount(unit, weights)).sum()
-    if count < 3 or hits.all() or not hits.any():  # nothing shows how much the groups differ
-        return if_alike
-    variance = np.square(np.bincount(unit, weights * (hits - share))).sum() * count / (count - 1)
-    measured = share * (1 - share) / (variance + 1e-12) * (1.96 / student(count - 1)) ** 2
-    return np.clip(measured, if_alike, 1 / np.square(weights).sum())

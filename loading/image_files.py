@@ -1,6 +1,6 @@
-"""Users' images in any form, and bringing them to a network's shape.
+"""Converts a user's images, in any form, to the shape that a network takes.
 
-An image is a (channels, height, width) tensor of bytes, or of floats in which 1 is white.
+An image here is a (channels, height, width) tensor of bytes, or of floats in which 1 is white.
 """
 
 from collections.abc import Sequence
@@ -15,17 +15,17 @@ from PIL import Image
 from torch import Tensor
 
 from loading import decoding
-from runtime.batches import Spec
-from runtime.datasets import Source
+from runtime.batches import InputSpec
+from runtime.datasets import ImageList
 from utils import UserError
 
 
-def paths(images: Source) -> list[str]:
-    """Of a split's files, if it has any."""
+def paths(images: ImageList) -> list[str]:
+    """Return the paths of a split's files, or [] if its images are arrays."""
     return list(map(images.item, range(len(images)))) if isinstance(images.origin, Path) else []
 
 
-def read(images: Source, n: int, flatten: bool, share: decoding.Share | None = None) -> Tensor:
+def read(images: ImageList, n: int, flatten: bool, share: decoding.Share | None = None) -> Tensor:
     if (decoded := images.cache.pop((images.names[n], "pixels"), None)) is not None:
         return decoded
     if isinstance(item := images.item(n), str):
@@ -33,8 +33,8 @@ def read(images: Source, n: int, flatten: bool, share: decoding.Share | None = N
     return as_image(item, f"the image {images.names[n]}", flatten)
 
 
-def prepared(image: Any, spec: Spec, name: str = "an image") -> Tensor:
-    """A path, a PIL image or a tensor, as a test image of a network. It is not normalised yet."""
+def prepared(image: Any, spec: InputSpec, name: str = "an image") -> Tensor:
+    """Prepare a path, a PIL image or a tensor as a network's test image, but for normalising it."""
     if isinstance(image, str):
         name, image = image, decoding.read(image, spec.flatten, partial(_needed, spec), spec.scale)
     elif isinstance(image, Image.Image):
@@ -48,18 +48,18 @@ def prepared(image: Any, spec: Spec, name: str = "an image") -> Tensor:
     return with_channels(fit(_checked(image, name), spec), channels)
 
 
-def read_prepared(images: Source, n: int, spec: Spec) -> Tensor:
+def read_prepared(images: ImageList, n: int, spec: InputSpec) -> Tensor:
     on_disk = isinstance(images.origin, Path)
     return prepared(images.item(n) if on_disk else read(images, n, spec.flatten), spec)
 
 
-def _needed(spec: Spec, height: int, width: int) -> float:
-    """How much of a test image's resolution is decoded."""
+def _needed(spec: InputSpec, height: int, width: int) -> float:
+    """Return the share of a test image's resolution that must be decoded."""
     return spec.zoom * max(spec.shape[1] / height, spec.shape[2] / width) if spec.draft else 1
 
 
 def as_image(image: Any, name: str, flatten: bool = False) -> Tensor:
-    """From a PIL image, or an array or tensor with its channels first, last or absent."""
+    """Convert a PIL image, or an array or tensor with its channels first, last or absent."""
     if isinstance(image, Image.Image):
         return _checked(decoding.pixels(image, flatten), name)
     x = image.detach().cpu() if isinstance(image, Tensor) else np.asarray(image)
@@ -72,7 +72,7 @@ def as_image(image: Any, name: str, flatten: bool = False) -> Tensor:
 
 
 def _channels_last(shape: Sequence[int]) -> bool:
-    """Sides are at least 8. If that does not decide, a square image does, or the shorter axis."""
+    """Guess where the channels are. An axis under 8 is no side, and two equal axes are sides."""
     first, middle, last = shape
     if min(first, last) >= 8 and middle in (first, last):
         return first == middle
@@ -86,7 +86,7 @@ def _checked(x: Tensor, name: str) -> Tensor:
 
 
 def with_channels(x: Tensor, channels: int) -> Tensor:
-    """Grey to colour, or colour to grey."""
+    """Convert grey to colour, or colour to grey."""
     if len(x) == channels or len(x) == 1:
         return x.expand(channels, -1, -1)
     if (len(x), channels) != (3, 1):
@@ -95,8 +95,8 @@ def with_channels(x: Tensor, channels: int) -> Tensor:
     return grey if x.is_floating_point() else grey.round().to(x.dtype)
 
 
-def fit(x: Tensor, spec: Spec) -> Tensor:
-    """Stretch it to the sides of a spec. Or resize it until it covers them, and crop its centre."""
+def fit(x: Tensor, spec: InputSpec) -> Tensor:
+    """Stretch an image to the spec's shape, or resize it to cover that and crop its centre."""
     h, w = height, width = spec.shape[1:]
     if spec.resize == "crop":
         scale = spec.zoom * max(height / x.shape[1], width / x.shape[2])

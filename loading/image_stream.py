@@ -1,6 +1,6 @@
-"""Images read from disk as they are needed, with ImageNet's augmentation.
+"""Reads images from disk as they are needed, with ImageNet's augmentation.
 
-Memory holds the list of files and a few batches a worker, whatever the size of the data set.
+Memory holds only the list of files and a few batches for each worker.
 """
 
 import itertools
@@ -17,10 +17,20 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 import utils
-from loading import decoding, image_files, inheritance, reading, scales, splitting
-from runtime import datasets
-from runtime.batches import MIRRORS, ZOOM, Augmentation, Spec, Split, as_float, cutout, normalise
-from runtime.datasets import Catalog, Data, Source, Use
+from loading import decoding, image_files, reading, scales, splitting
+from loading.flags import channels_asked
+from runtime import datasets, devices, extensions, named_sets
+from runtime.batches import (
+    MIRRORS,
+    ZOOM,
+    Augmentation,
+    InputSpec,
+    Split,
+    as_float,
+    cutout,
+    normalise,
+)
+from runtime.datasets import Catalog, Data, DataRequest, ImageList
 from utils import Progress, UserError
 
 _Key = tuple[int, int, Augmentation | None]  # an image, a seed, and None in a test
@@ -28,9 +38,9 @@ _JITTER = [0.6, 1.4], [0.6, 1.4], [0.6, 1.4], [-0.2, 0.2]  # brightness, contras
 
 
 class _Reader(Dataset[tuple[Tensor, int]]):
-    """Its keys carry a seed, so that the augmentation does not depend on the worker."""
+    """Each key carries a seed, so that the augmentation does not depend on the worker."""
 
-    def __init__(self, source: Source, spec: Spec) -> None:
+    def __init__(self, source: ImageList, spec: InputSpec) -> None:
         self.source, self.spec = source, spec
 
     def __getitem__(self, key: _Key) -> tuple[Tensor, int]:
@@ -66,8 +76,8 @@ class _Reader(Dataset[tuple[Tensor, int]]):
             torch.default_generator.manual_seed(seed)
             image = image_files.read_prepared(self.source, n, self.spec)
         image = image_files.with_channels(image, channels)
-        for name in augmentation.mirrors or [""]:  # a seed's colours depend on one such draw
-            image = MIRRORS[name](image) if torch.rand(1) < 0.5 and name else image
+        for name in augmentation.mirrors:
+            image = MIRRORS[name](image) if torch.rand(1) < 0.5 else image
         if len(image) not in (1, 3) or image.is_floating_point():  # jitter is for photographs
             return image
         order, *amounts = v2.ColorJitter.get_params(*_JITTER)
@@ -80,7 +90,7 @@ class _Reader(Dataset[tuple[Tensor, int]]):
 
 
 def _quick_jitter(image: Tensor, order: list[int], amounts: list[float]) -> Tensor:
-    """torchvision's four changes of colour, to within rounding, in a quarter of the time."""
+    """Compute torchvision's ColorJitter, to within rounding, in a quarter of its time."""
     x = image.to(torch.float32, memory_format=torch.contiguous_format)
     for change in order:
         if change == 0:
@@ -109,20 +119,20 @@ def _turn_hue(rgb: np.ndarray, turns: float) -> np.ndarray:
 
 
 def _collate(pairs: list[tuple[Tensor, int]]) -> Any:
-    """Bytes stay bytes, a quarter of the traffic, unless the batch also has finer images."""
+    """Keep a batch in bytes, which is a quarter of the traffic, unless it has finer images."""
     if any(image.is_floating_point() for image, _ in pairs):
         pairs = [(as_float(image), label) for image, label in pairs]
     return default_collate(pairs)
 
 
 def _cores() -> int:
-    """This process's share of the cores that its job may use."""
+    """Return this process's share of the cores that its job may use."""
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return allowed // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 class _Keys:
-    """The batches of the pass under way. The loader and its workers outlive a pass."""
+    """Yields the batches of the current pass. The loader and its workers last over many passes."""
 
     batches: Iterable[list[_Key]] = ()
 
@@ -134,12 +144,12 @@ class Stream(Split):
     """A split that stays on disk."""
 
     def __init__(
-        self, source: Source, spec: Spec, device: torch.device, workers: int | None
+        self, source: ImageList, spec: InputSpec, device: torch.device, workers: int | None
     ) -> None:
         self.source, self.spec, self.device = source, spec, device
         self.labels = torch.from_numpy(source.labels)
         self.workers = min(8, _cores()) if workers is None else workers
-        if self.workers and device.type == "cpu" and utils.has("backends/"):
+        if self.workers and device.type == "cpu" and extensions.has("backends/"):
             from backends import threads
 
             threads.sleep_when_crowded()  # or ours would spin on the workers' cores
@@ -160,7 +170,6 @@ class Stream(Split):
         self, indices: list[Tensor], augmentation: Augmentation | None = None
     ) -> Iterator[tuple[Tensor, Tensor]]:
         seed = int(torch.randint(2**31, ()))
-        torch.empty((), dtype=torch.long).random_()  # every seed's cutouts depend on this draw
         loader = self._idle.pop() if self._idle else self._loader()
         loader.batch_sampler.batches = (
             [(n, seed, augmentation) for n in i.tolist()] for i in indices
@@ -180,51 +189,50 @@ class Stream(Split):
         self._idle.append(loader)
 
 
-def load(flags: Any, device: torch.device, use: Use) -> Data:
+def load(flags: Any, device: torch.device, request: DataRequest) -> Data:
     """Open a data set for streaming. Of ImageNet, only the files' headers are read beforehand."""
-    earlier = None if use.stored else inheritance.earlier_of(flags)
-    found = splitting.open_splits(flags, use, earlier)
-    flatten = found.spec["flatten"] if found.spec else flags.flatten
-    paths = [path for images in found.splits.values() for path in image_files.paths(images)]
-    share = paths[utils.rank() :: utils.world_size()]
+    catalog, parent = splitting.open_splits(flags, request)
+    flatten = catalog.spec["flatten"] if catalog.spec else flags.flatten
+    paths = [path for images in catalog.splits.values() for path in image_files.paths(images)]
+    share = paths[devices.rank() :: devices.world_size()]
     for path in Progress("checking the files")(share, len(share)):
         decoding.read(path, flatten, header_only=True)
-    if found.spec:
-        spec = Spec(**found.spec)
+    if catalog.spec:
+        spec = InputSpec(**catalog.spec)
     else:
-        spec = reading.keeping_scale(measured(found, flags, use.channels, flatten), found, use)
-        reading.check_scales(spec, {k: _sample(x, spec) for k, x in found.splits.items()})
-        spec = reading.with_mirrors(spec, found, flags, earlier)
-    datasets.describe(flags, found, spec.shape)
+        spec = measured(catalog, flags, channels_asked(flags), flatten)
+        samples = {split: _sample(images, spec) for split, images in catalog.splits.items()}
+        spec = reading.completed(spec, catalog, samples, flags, request, parent)
+    datasets.describe(flags, catalog, spec.shape)
     utils.say("  cropped and resized as they are read")
-    reading.describe(found, spec)
+    reading.describe(catalog, spec)
     splits: dict[str, Split] = {
-        name: Stream(images, spec, device, flags.workers) for name, images in found.splits.items()
+        name: Stream(images, spec, device, flags.workers) for name, images in catalog.splits.items()
     }
-    labels = [found.splits[split].labels for split in sorted(found.splits)]
-    examples = (x.numpy() for x in reading.examples(found.splits["train"], flatten))
-    fingerprint = datasets.fingerprint(found, itertools.chain(labels, examples))
-    seen = reading.seen_in_training(found, flags, use, spec)
-    return Data(spec, splits, replace(found, spec=asdict(spec)), fingerprint, spec.shape, seen)
+    labels = [catalog.splits[split].labels for split in sorted(catalog.splits)]
+    examples = (x.numpy() for x in reading.examples(catalog.splits["train"], flatten))
+    fingerprint = datasets.fingerprint(catalog, itertools.chain(labels, examples))
+    seen = reading.seen_in_training(catalog, flags, request, spec)
+    return Data(spec, splits, replace(catalog, spec=asdict(spec)), fingerprint, spec.shape, seen)
 
 
-def _sample(images: Source, spec: Spec) -> Tensor:
+def _sample(images: ImageList, spec: InputSpec) -> Tensor:
     places = reading.spread_over(images)
     return torch.stack([as_float(image_files.read_prepared(images, n, spec)) for n in places])
 
 
-def measured(found: Catalog, flags: Any, channels: int | None, flatten: bool) -> Spec:
-    """Photographs get ImageNet's normalisation, and other images their own."""
-    train, side = found.splits["train"], flags.image_size or 224
+def measured(catalog: Catalog, flags: Any, channels: int | None, flatten: bool) -> InputSpec:
+    """Return a new run's spec. Photographs get ImageNet's normalisation, and others their own."""
+    train, side = catalog.splits["train"], flags.image_size or 224
     from_files = isinstance(train.origin, Path)
     channels = channels or (3 if from_files else len(image_files.read(train, 0, flatten)))
     shape = channels, side, side
-    resize = flags.resize or ("crop" if splitting.is_published(found, flags) else "stretch")
-    mean, std = datasets.NORMALISATION["darts", "imagenet"]
+    resize = flags.resize or ("crop" if splitting.is_published(catalog, flags) else "stretch")
+    mean, std = named_sets.NORMALISATION["darts", "imagenet"]
     zoom = ZOOM if resize == "crop" else 1.0
-    spec = Spec(found.classes, shape, mean, std, zoom, flags.draft, None, resize, flatten)
+    spec = InputSpec(catalog.classes, shape, mean, std, zoom, flags.draft, None, resize, flatten)
     examples = [image_files.prepared(x, spec).clone() for x in reading.examples(train, flatten)]
     pixels = torch.stack(list(map(as_float, examples)))
     if shape[0] != 3 or any(x.is_floating_point() for x in examples):
         spec.mean, spec.std = datasets.measure(pixels)
-    return replace(spec, scale=found.scale or scales.of_decoded(pixels, from_files))
+    return replace(spec, scale=catalog.scale or scales.of_decoded(pixels, from_files))

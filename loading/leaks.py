@@ -1,4 +1,4 @@
-"""Keeping copies of an image, and the images of a group, from both sides of a split."""
+"""Keeps near-duplicates, and the images of one group, from being in two splits."""
 
 import collections
 import hashlib
@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 
 import utils
-from loading import image_files, naming, pictures
-from runtime.datasets import Catalog, Source
+from loading import image_files, naming, near_duplicates
+from runtime import devices
+from runtime.datasets import Catalog, ImageList
 from utils import DeadEnd
 
-_ROBOFLOW = re.compile(r"([^/]+_[A-Za-z]{3,4})\.rf\.[0-9A-Za-z]+\.\w+$")  # a variant of one picture
-_SMALL, _CACHE = 2**14, 2**28  # bytes: of an image that is never decoded in part, and of a split
-Seen = dict[str, Tensor]  # what `known_by` gives, under the names that a checkpoint has for it
+_ROBOFLOW = re.compile(r"([^/]+_[A-Za-z]{3,4})\.rf\.[0-9A-Za-z]+\.\w+$")  # an augmented copy
+# Decoded images of up to _SMALL bytes are kept for later, up to _CACHE bytes for a split.
+_SMALL, _CACHE = 2**14, 2**28
+Seen = dict[str, Tensor]  # what `signatures` gives, under the names that a checkpoint has for it
 
 
 def digest(content: bytes) -> str:
@@ -31,8 +33,8 @@ def numbers(digests: list[str]) -> np.ndarray:
     return np.frombuffer(bytes.fromhex("".join(digests)), ">i8").astype(np.int64)
 
 
-def contents(images: Source) -> np.ndarray:
-    """A number by which each image is known again, wherever it has moved."""
+def contents(images: ImageList) -> np.ndarray:
+    """Return a hash of each image's content, by which it is recognised wherever it has moved."""
     for n, name in enumerate(images.names):
         if name in images.digests:
             continue
@@ -43,27 +45,27 @@ def contents(images: Source) -> np.ndarray:
     return numbers([images.digests[name] for name in images.names])
 
 
-def _sketches(images: Source, flatten: bool) -> np.ndarray:
+def _sketches(images: ImageList, flatten: bool) -> np.ndarray:
     def thumbnail(n: int) -> Tensor:
-        x = image_files.read(images, n, flatten, pictures.detail)
+        x = image_files.read(images, n, flatten, near_duplicates.detail)
         if isinstance(images.origin, Path) and x.nbytes <= min(_SMALL, _CACHE / len(images)):
             images.cache[images.names[n], "pixels"] = x  # so that it is not decoded twice
-        return pictures.thumbnail(x)
+        return near_duplicates.thumbnail(x)
 
     keys = [(name, "sketch") for name in images.names]
     new = [n for n, key in enumerate(keys) if key not in images.cache]
-    mine, rows = new[utils.rank() :: utils.world_size()], {}
+    mine, rows = new[devices.rank() :: devices.world_size()], {}
     batches = [mine[start : start + 256] for start in range(0, len(mine), 256)]
-    for batch in utils.Progress("looking for copies")(batches, len(batches)):
-        found = pictures.sketches(torch.stack(list(map(thumbnail, batch))))
-        rows.update({keys[n]: row for n, row in zip(batch, found, strict=True)})
-    for part in utils.gather(rows):
+    for batch in utils.Progress("looking for near-duplicates")(batches, len(batches)):
+        sketches = near_duplicates.sketches(torch.stack(list(map(thumbnail, batch))))
+        rows.update({keys[n]: row for n, row in zip(batch, sketches, strict=True)})
+    for part in devices.gather(rows):
         images.cache.update(part)
     return np.stack([images.cache[key] for key in keys])
 
 
-def known_by(images: Source, classes: list[str], flatten: bool) -> Seen:
-    """For each image: its content's digest, its original's, its sketch, and its class."""
+def signatures(images: ImageList, classes: list[str], flatten: bool) -> Seen:
+    """Return each image's hash, that of its Roboflow original, its sketch and its class."""
     keys = [naming.key(name).encode(errors="replace") for name in classes]
     digests = contents(images)
     originals = digests.copy()
@@ -71,13 +73,13 @@ def known_by(images: Source, classes: list[str], flatten: bool) -> Seen:
         if variant := _ROBOFLOW.search(name):
             named = keys[images.labels[n]] + variant[1].encode(errors="replace")
             originals[n] = numbers([digest(named)])[0]
-    known = {
+    signature = {
         "seen": digests,
         "seen_originals": originals,
         "seen_sketches": _sketches(images, flatten),
         "seen_classes": np.array(list(map(zlib.crc32, keys)))[images.labels],
     }
-    return {name: torch.from_numpy(x) for name, x in known.items()}
+    return {name: torch.from_numpy(x) for name, x in signature.items()}
 
 
 def together(parts: Sequence[Seen]) -> Seen:
@@ -86,7 +88,7 @@ def together(parts: Sequence[Seen]) -> Seen:
 
 
 def linked(keys: Iterable[Sequence[Any]], pairs: Iterable[Sequence[int]] = ()) -> np.ndarray:
-    """A number for each item, shared by all that a chain of equal keys and of pairs joins."""
+    """Number the connected components of items that equal keys, or `pairs`, link together."""
     columns, links = list(keys), list(pairs)
     parent = list(range(len(columns[0])))
 
@@ -104,25 +106,29 @@ def linked(keys: Iterable[Sequence[Any]], pairs: Iterable[Sequence[int]] = ()) -
     return np.array(list(map(root, range(len(parent)))))
 
 
-def _pictures(known: Seen) -> np.ndarray:
-    """A number for each image, shared by its copies."""
-    pairs = pictures.copies(known["seen_sketches"].numpy(), known["seen_classes"].numpy())
-    return linked([known["seen_originals"].tolist(), known["seen"].tolist()], pairs.tolist())
+def _duplicate_sets(signature: Seen) -> np.ndarray:
+    """Return a number for each image, which its near-duplicates share."""
+    pairs = near_duplicates.pairs(
+        signature["seen_sketches"].numpy(), signature["seen_classes"].numpy()
+    )
+    return linked(
+        [signature["seen_originals"].tolist(), signature["seen"].tolist()], pairs.tolist()
+    )
 
 
-def units(images: Source, classes: list[str], flatten: bool) -> np.ndarray:
-    """A number for each image, shared by all that are linked as copies or through their groups."""
+def clusters(images: ImageList, classes: list[str], flatten: bool) -> np.ndarray:
+    """Return a number for each image, which its near-duplicates and its group share."""
     groups = [group or n for n, group in enumerate(images.groups)]
-    return linked([_pictures(known_by(images, classes, flatten)).tolist(), groups])
+    return linked([_duplicate_sets(signatures(images, classes, flatten)).tolist(), groups])
 
 
-def hold_out(unit: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """A mask of whole units, in their order, with about `wanted` images of each class.
+def hold_out(cluster: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Mark whole clusters, in their order, until each class has about `wanted` marked images.
 
-    Every class keeps some images outside it, and has some inside if it can.
+    Every class keeps some unmarked images, and gets some marked ones if it can.
     """
     classes_in: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
-    for one, label in zip(unit.tolist(), labels.tolist(), strict=True):
+    for one, label in zip(cluster.tolist(), labels.tolist(), strict=True):
         classes_in[one][label] += 1
     total, goal = np.bincount(labels).tolist(), wanted.tolist()
     held, chosen = [0] * len(goal), []
@@ -141,45 +147,45 @@ def hold_out(unit: np.ndarray, labels: np.ndarray, wanted: np.ndarray) -> np.nda
     for one in sorted(classes_in, key=lambda one: classes_in[one].total()):
         if any(not held[label] for label in classes_in[one]):
             take_if_it_can_be_spared(one)
-    return np.isin(unit, chosen)
+    return np.isin(cluster, chosen)
 
 
-def unseen(images: Source, seen: Seen | None) -> Source:
-    """Those of a split's images that are not, byte for byte, among the seen."""
+def unseen(images: ImageList, seen: Seen | None) -> ImageList:
+    """Return the images that are not, byte for byte, among the `seen`."""
     if not seen or not len(seen["seen"]):
         return images
     return images.subset(~np.isin(contents(images), seen["seen"].numpy()))
 
 
-def without_copies_of(
-    seen: Seen | None, images: Source, classes: list[str], flatten: bool
-) -> Source:
-    """Nor in any other form."""
+def without_duplicates_of(
+    seen: Seen | None, images: ImageList, classes: list[str], flatten: bool
+) -> ImageList:
+    """Return the images that are neither among the `seen` nor near-duplicates of them."""
     if not len(images := unseen(images, seen)) or not seen or "seen_sketches" not in seen:
         return images
     # Of images that it inherited from weights without sketches, a network has only the digests.
     sketched = seen | {"seen": seen["seen"][-len(seen["seen_sketches"]) :]}
-    picture = _pictures(together([known_by(images, classes, flatten), sketched]))
-    return images.subset(~np.isin(picture[: len(images)], picture[len(images) :]))
+    duplicate_set = _duplicate_sets(together([signatures(images, classes, flatten), sketched]))
+    return images.subset(~np.isin(duplicate_set[: len(images)], duplicate_set[len(images) :]))
 
 
-def without_copies(found: Catalog, flatten: bool, seen: Seen | None) -> Catalog:
-    """Val and test lose the copies of earlier splits' images. Test also loses the `seen`."""
-    splits, left_out = found.splits.copy(), found.left_out.copy()
+def without_duplicates(catalog: Catalog, flatten: bool, seen: Seen | None) -> Catalog:
+    """Remove from val and test the near-duplicates of earlier splits, and from test the `seen`."""
+    splits, left_out = catalog.splits.copy(), catalog.left_out.copy()
 
-    def leave(split: str, copies_of: Seen | None, what: str) -> None:
-        fresh = without_copies_of(copies_of, splits[split], found.classes, flatten)
+    def leave(split: str, originals: Seen | None, what: str) -> None:
+        fresh = without_duplicates_of(originals, splits[split], catalog.classes, flatten)
         if not len(fresh):
             raise DeadEnd(f"all of the {split} images are {what}: add a {split} split of new ones")
         if gone := len(splits[split]) - len(fresh):
             left_out.append(f"{gone:,} {split} images that are {what}")
         splits[split] = fresh
 
-    earlier = [known_by(splits["train"], found.classes, flatten)]
+    earlier = [signatures(splits["train"], catalog.classes, flatten)]
     if "val" in splits:
-        leave("val", earlier[0], "copies of training images")
-        earlier.append(known_by(splits["val"], found.classes, flatten))
+        leave("val", earlier[0], "near-duplicates of training images")
+        earlier.append(signatures(splits["val"], catalog.classes, flatten))
     others = "training or validation" if "val" in splits else "training"
-    leave("test", together(earlier), f"copies of {others} images")
-    leave("test", seen, "copies of what the weights were trained on")
-    return replace(found, splits=splits, left_out=left_out)
+    leave("test", together(earlier), f"near-duplicates of {others} images")
+    leave("test", seen, "near-duplicates of what the weights were trained on")
+    return replace(catalog, splits=splits, left_out=left_out)

@@ -1,4 +1,4 @@
-"""What the readers of data sets share: what they find, and how people name splits and classes."""
+"""What the readers of data sets share: their result, and how people name splits and classes."""
 
 import collections
 import re
@@ -14,15 +14,15 @@ _SPELLINGS = {
     "eval": "eval|evaluation",
 }
 _FILLER = "sets?|data|dataset|images?|imgs?|files|split|seg"  # as in trainset and seg_train
-HOLDERS = {"image", "images", "img", "imgs"}  # words in the name of a folder that is no class
+HOLDERS = {"image", "images", "img", "imgs"}  # a folder with such a name is not a class
 NONE = "NA"
 _MISSING = (NONE, "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
 _UNLABELLED = ("no label", "nolabel", "unlabeled", "unlabelled", "not labeled", "not labelled")
 
 
 @dataclass
-class Found:
-    """A data set as it lies on disk."""
+class Listing:
+    """What a reader has found in a data set, before it is checked and made into a Catalog."""
 
     origin: Any  # its folder, or its arrays by name
     splits: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # images' names, and labels
@@ -34,30 +34,30 @@ class Found:
 
 
 @dataclass
-class Reading:
-    """What the readers of one folder share."""
+class ReaderState:
+    """What the functions that read one folder share."""
 
-    groups: str | None = None  # as the flag
+    groups: str | None = None  # as --groups
     tables: Any = None  # a labels.Tables
     notes: list[str] = field(default_factory=list)
     group_of: dict[str, str] = field(default_factory=dict)  # by an image's path
     set_aside: set[str] = field(default_factory=set)  # files and folders that are passed over
-    unmatched: str = ""  # about a table that labels no image
+    unmatched: str = ""  # an error message about a table that labels no image
 
 
 def words(name: str) -> list[str]:
-    """Those of `Train_images2017`, `trainLabels` or `xtest`, in lower case and without digits."""
+    """Split a name such as `Train_images2017` or `xtest` into lower-case words, without digits."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     glued = rf"([xy]?)({'|'.join(_SPELLINGS.values())})([xy]|labels|{_FILLER})?"
-    found: list[str] = []
+    result: list[str] = []
     for word in re.findall(r"[^\W\d_]+", text):
         parts = re.fullmatch(glued, word)
-        found += filter(None, parts.groups()) if parts else [word]
-    return found
+        result += filter(None, parts.groups()) if parts else [word]
+    return result
 
 
 def split_of(name: str, alone: bool = False) -> str | None:
-    """The split that a name speaks of. If `alone`, it must speak of nothing else."""
+    """Return the split that a name mentions. If `alone`, it must mention nothing else."""
     meanings = {
         next((split for split, forms in _SPELLINGS.items() if re.fullmatch(forms, word)), None)
         for word in words(name)
@@ -69,14 +69,14 @@ def split_of(name: str, alone: bool = False) -> str | None:
 
 
 def settled(splits: dict[str, Any]) -> dict[str, Any]:
-    """Train, val and test, in that order and where there are any."""
+    """Return the splits in the order train, val, test. "eval" becomes val, or else test."""
     if "eval" in splits:
         splits = {"test" if "val" in splits else "val": splits["eval"]} | splits
     return {split: splits[split] for split in ("train", "val", "test") if split in splits}
 
 
 def key(name: str) -> str:
-    """What the spellings of one class share. A lone letter keeps its case, as in an alphabet."""
+    """Return what all spellings of a class have in common. A single letter keeps its case."""
     name = name.strip()
     if re.fullmatch(r"-?\d+\.0*", name):
         return name.partition(".")[0]
@@ -84,7 +84,7 @@ def key(name: str) -> str:
 
 
 def places(names: list[str], among: list[str]) -> list[int]:
-    """Of each class, in any spelling; -1 for one that is not there."""
+    """Return each class's index in `among`, in any spelling, or -1 if it is not there."""
     exact = {name: n for n, name in enumerate(among)}
     loose = {key(name): n for n, name in enumerate(among)}
     return [exact.get(name, loose.get(key(name), -1)) for name in names]
@@ -95,7 +95,7 @@ def is_missing(name: str) -> bool:
 
 
 def spellings(labels: list[str]) -> dict[str, str | None]:
-    """Each label's class, in its commonest spelling; or None where it means that there is none."""
+    """Map each label to its class's commonest spelling, or to None if it means "no label"."""
     counts, classes = collections.Counter(labels), dict[str, str]()
     for label in sorted(counts, key=lambda label: (-counts[label], len(label), label)):
         classes.setdefault(key(label), label)

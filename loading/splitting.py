@@ -1,4 +1,4 @@
-"""The splits of a new run: the data set's own, and those that we draw."""
+"""The splits of a new run: the data set's own, and those drawn from its training images."""
 
 import os
 import re
@@ -6,72 +6,84 @@ from dataclasses import replace
 
 import numpy as np
 
-from loading import catalogs, groups, image_files, inheritance, leaks, stored, tree
-from loading.inheritance import Earlier
+from loading import catalogs, groups, image_files, leaks, parent_run, stored, tree
+from loading.flags import LoadingFlags
+from loading.parent_run import ParentRun
 from runtime import datasets
-from runtime.datasets import Catalog, Source, Use, first_of_each_class, shuffled
-from runtime.flags import DataFlags
+from runtime.datasets import Catalog, DataRequest, ImageList, first_of_each_class, shuffled
 from utils import UserError
 
 _TEST_PORTION = 0.2  # of the training images, where there is no split to test on
 
 
-def open_splits(flags: DataFlags, use: Use, earlier: Earlier | None = None) -> Catalog:
+def open_splits(flags: LoadingFlags, request: DataRequest) -> tuple[Catalog, ParentRun | None]:
+    """Return a run's images by split, and the earlier run whose splits it keeps to, if any."""
+    parent = None if request.stored else parent_run.parent_of(flags)
+    return _splits(flags, request, parent), parent
+
+
+def _splits(flags: LoadingFlags, request: DataRequest, parent: ParentRun | None) -> Catalog:
     if flags.named_set and flags.groups not in (None, "none"):
         raise UserError(f"--groups {flags.groups} cannot be used: {flags.dataset} has no groups")
-    if use.stored and not flags.named_set:
-        return stored.resumed(use.stored, flags)
-    found = datasets.named_splits(flags, use) if flags.named_set else _drawn(flags, use, earlier)
-    if use.stored:
-        return found
-    if not is_published(found, flags):
-        found = leaks.without_copies(found, flags.flatten, use.weights and use.weights.seen)
-    return inheritance.with_known_classes(found, use.weights)
+    if request.stored and not flags.named_set:
+        return stored.resumed(request.stored, flags)
+    catalog = (
+        datasets.named_splits(flags, request) if flags.named_set else _drawn(flags, request, parent)
+    )
+    if request.stored:
+        return catalog
+    if not is_published(catalog, flags):
+        catalog = leaks.without_duplicates(
+            catalog, flags.flatten, request.pretrained and request.pretrained.seen
+        )
+    return parent_run.with_known_classes(catalog, request.pretrained)
 
 
-def is_published(found: Catalog, flags: DataFlags) -> bool:
-    """A set that goes by a name, or ImageNet: it keeps its splits and the papers' augmentation."""
-    wordnet = all(re.fullmatch(r"n\d{8}", name) for name in found.classes)
+def is_published(catalog: Catalog, flags: LoadingFlags) -> bool:
+    """Tell whether this is a named set or ImageNet, which keep their splits and augmentation."""
+    wordnet = all(re.fullmatch(r"n\d{8}", name) for name in catalog.classes)
     streamed = getattr(flags, "IMAGENET", False)
-    return flags.named_set or (streamed and wordnet and "test" not in found.drawn)
+    return flags.named_set or (streamed and wordnet and "test" not in catalog.drawn)
 
 
-def _drawn(flags: DataFlags, use: Use, earlier: Earlier | None) -> Catalog:
-    found = catalogs.read(flags)
-    if inheritance.shares_classes(found, use.weights) and found.scale:
-        found = catalogs.read(flags, scale=use.weights.spec.scale)
-    if earlier and (same := earlier.as_it_was(found)):
+def _drawn(flags: LoadingFlags, request: DataRequest, parent: ParentRun | None) -> Catalog:
+    catalog = catalogs.read(flags)
+    if parent_run.shares_classes(catalog, request.pretrained) and catalog.scale:
+        catalog = catalogs.read(flags, scale=request.pretrained.spec.scale)
+    if parent and (same := parent.same_splits(catalog)):
         return same
-    found = datasets.limited(with_test(found, flags, earlier), flags.max_images)
-    if "val" in found.splits:
-        if use.train_portion:  # shuffled, so that a race's first images are fair
-            return replace(found, splits=found.splits | {"val": shuffled(found.splits["val"])})
-    elif use.train_portion:
-        images = _in_a_stable_order(found.splits["train"], flags)
-        held = ~first_of_each_class(images, use.train_portion, found.classes)
-        return _holding_out(found, "val", images, held, flags)
-    elif use.needs_val:
-        images = shuffled(found.splits["train"])
-        held = first_of_each_class(images, datasets.VAL_PORTION, found.classes)
-        return _holding_out(found, "val", images, held, flags)
-    return found
+    catalog = datasets.limited(with_test(catalog, flags, parent), flags.max_images)
+    if "val" in catalog.splits:
+        if request.train_portion:  # shuffled, so that a race's first images are fair
+            return replace(
+                catalog, splits=catalog.splits | {"val": shuffled(catalog.splits["val"])}
+            )
+    elif request.train_portion:
+        images = _in_a_stable_order(catalog.splits["train"], flags)
+        held = ~first_of_each_class(images, request.train_portion, catalog.classes)
+        return _holding_out(catalog, "val", images, held, flags)
+    elif request.needs_val:
+        images = shuffled(catalog.splits["train"])
+        held = first_of_each_class(images, datasets.VAL_PORTION, catalog.classes)
+        return _holding_out(catalog, "val", images, held, flags)
+    return catalog
 
 
-def with_test(found: Catalog, flags: DataFlags, earlier: Earlier | None = None) -> Catalog:
-    """The data set's train and test splits, and val if it brings one beside test."""
-    groups.check_sides(found)
-    splits = found.splits
+def with_test(catalog: Catalog, flags: LoadingFlags, parent: ParentRun | None = None) -> Catalog:
+    """Give a data set a test split: its own, or else its val split, or else a drawn one."""
+    groups.check_splits(catalog)
+    splits = catalog.splits
     if "test" not in splits and "val" in splits:
-        found = replace(found, splits={"train": splits["train"], "test": splits["val"]})
+        catalog = replace(catalog, splits={"train": splits["train"], "test": splits["val"]})
     elif "test" not in splits:
         images = _in_a_stable_order(splits["train"], flags)
-        held = first_of_each_class(images, _TEST_PORTION, found.classes)
-        found = _holding_out(found, "test", images, held, flags)
-    return earlier.keeping_sides(found) if earlier else found
+        held = first_of_each_class(images, _TEST_PORTION, catalog.classes)
+        catalog = _holding_out(catalog, "test", images, held, flags)
+    return parent.keeping_splits(catalog) if parent else catalog
 
 
-def _in_a_stable_order(images: Source, flags: DataFlags) -> Source:
-    """By each file's name, or each array's content, so that a new image barely moves the others."""
+def _in_a_stable_order(images: ImageList, flags: LoadingFlags) -> ImageList:
+    """Shuffle by a hash of each name or content, so that a new image barely moves the others."""
     if not isinstance(flags.dataset, str):  # a Dataset's images may be new at every reading
         return shuffled(images)
     stems = [os.path.splitext(os.path.basename(path))[0] for path in image_files.paths(images)]
@@ -80,24 +92,32 @@ def _in_a_stable_order(images: Source, flags: DataFlags) -> Source:
 
 
 def _holding_out(
-    found: Catalog, split: str, images: Source, held: np.ndarray, flags: DataFlags
+    catalog: Catalog, split: str, images: ImageList, held: np.ndarray, flags: LoadingFlags
 ) -> Catalog:
-    """About as many of each class as `held` has, but with copies and groups kept whole."""
-    if is_published(found, flags) and split == "val":
-        return found.holding_out(split, images, held)
-    unit = leaks.units(images, found.classes, flags.flatten)
-    if (count := len(np.unique(unit))) < len(images):
-        wanted = np.bincount(images.labels[held], minlength=len(found.classes))
-        held, grouped = leaks.hold_out(unit, images.labels, wanted), any(images.groups)
+    """Hold out about as many of each class as `held` has, without dividing any cluster."""
+    if is_published(catalog, flags) and split == "val":
+        return catalog.holding_out(split, images, held)
+    cluster = leaks.clusters(images, catalog.classes, flags.flatten)
+    if (count := len(np.unique(cluster))) < len(images):
+        wanted = np.bincount(images.labels[held], minlength=len(catalog.classes))
+        held, grouped = leaks.hold_out(cluster, images.labels, wanted), any(images.groups)
         if not held.any():
-            what = "group" if grouped else "picture"
-            how = f"add groups, {groups.OR_NONE}" if grouped else "add images that are no copies"
+            what = "group" if grouped else "image"
+            how = (
+                f"add groups, {groups.OR_NONE}"
+                if grouped
+                else "add images that are not near-duplicates"
+            )
             raise UserError(
                 f"no {what} can be held out to {'test' if split == 'test' else 'validate'}: "
                 f"every class must keep one to train on, so {how}"
             )
-        what = f"{count:,} groups" if grouped else f"{len(images) - count:,} copies of other images"
-        if not found.drawn:  # a second draw has nothing new to say
-            note = f"{what}, each kept on one side of the splits"
-            found = replace(found, notes=[*found.notes, note])
-    return found.holding_out(split, images, held)
+        what = (
+            f"{count:,} groups"
+            if grouped
+            else f"{len(images) - count:,} near-duplicates of other images"
+        )
+        if not catalog.drawn:  # a second draw has nothing new to say
+            note = f"{what}, each kept within one split"
+            catalog = replace(catalog, notes=[*catalog.notes, note])
+    return catalog.holding_out(split, images, held)

@@ -1,4 +1,4 @@
-"""The splits that a run has stored, with the images that are there today."""
+"""Matches the splits that a run has stored with the images that are there today."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from loading import arrays, catalogs, leaks, naming, scales, torch_datasets
+from loading.flags import LoadingFlags
 from runtime import datasets
 from runtime.datasets import Catalog
-from runtime.flags import DataFlags
 from utils import UserError
 
 
-def with_images(stored: Catalog, flags: DataFlags) -> Catalog:
-    """Each is found by its name, whatever the readers would make of the data set today."""
-    found = stored.within(_origin(stored, flags))
-    for images in found.splits.values():
+def with_images(stored: Catalog, flags: LoadingFlags) -> Catalog:
+    """Find each stored image by its name, whatever the readers would make of the data today."""
+    catalog = stored.within(_origin(stored, flags))
+    for images in catalog.splits.values():
         for n, name in enumerate(images.names):
             one, problem = replace(images.subset(np.array([n])), digests={}), None
             try:
@@ -25,15 +25,17 @@ def with_images(stored: Catalog, flags: DataFlags) -> Catalog:
                     Path(item).stat()
                 if name in images.digests:
                     leaks.contents(one)
-                    problem = None if one.digests[name] == images.digests[name] else "is another"
+                    problem = (
+                        None if one.digests[name] == images.digests[name] else "has other content"
+                    )
             except (OSError, LookupError):
                 problem = "is missing"
             if problem:
                 raise UserError(f"the data has changed since that run began: {name} {problem}")
-    return found
+    return catalog
 
 
-def _origin(stored: Catalog, flags: DataFlags) -> Any:
+def _origin(stored: Catalog, flags: LoadingFlags) -> Any:
     if flags.named_set:
         return datasets.open_named(flags.dataset, Path(flags.data)).splits["train"].origin
     if not isinstance(flags.dataset, str):
@@ -46,30 +48,30 @@ def _origin(stored: Catalog, flags: DataFlags) -> Any:
         return {name: scales.on_scale(load(name), stored.scale) for name in used & {*there}}
 
 
-def as_listed_today(flags: DataFlags) -> Catalog | None:
-    """Without its images. None if the readers refuse it."""
+def as_listed_today(flags: LoadingFlags) -> Catalog | None:
+    """Return today's catalog without its pixels, or None if the readers refuse the data set."""
     with suppress(UserError):
         return catalogs.read(flags).within(None)
     return None
 
 
-def resumed(stored: Catalog, flags: DataFlags) -> Catalog:
-    """A run goes on with its own images, unless they have changed or have other classes now."""
-    today, found = as_listed_today(flags), with_images(stored, flags)
+def resumed(stored: Catalog, flags: LoadingFlags) -> Catalog:
+    """Return a resumed run's own images. Refuse if they have changed, or have other classes now."""
+    today, catalog = as_listed_today(flags), with_images(stored, flags)
     if not today or today.listing == stored.listing:
-        return replace(found, notes=["splits: those that the run began with"])
+        return replace(catalog, notes=["splits: those that the run began with"])
     now = rows(today)
     for name, (was, _) in rows(stored).items():
         if name in now and naming.key(now[name][0]) != naming.key(was):
             change = f"{name} was of class {was!r}, and is now of {now[name][0]!r}"
             raise UserError(f"the data has changed since that run began: {change}")
-    return replace(found, notes=["the data set has changed; the run keeps to its splits.csv"])
+    return replace(catalog, notes=["the data set has changed; the run keeps to its splits.csv"])
 
 
-def rows(found: Catalog) -> dict[str, tuple[str, str]]:
-    """Each image's class and group, by its name."""
+def rows(catalog: Catalog) -> dict[str, tuple[str, str]]:
+    """Return each image's class and group, by its name."""
     return {
-        name: (found.classes[label], group)
-        for x in found.splits.values()
+        name: (catalog.classes[label], group)
+        for x in catalog.splits.values()
         for name, label, group in zip(x.names, x.labels, x.groups, strict=True)
     }

@@ -1,4 +1,4 @@
-"""What a run says about the data that it found."""
+"""Prints what a run has found in its data, and what it has left out."""
 
 import numpy as np
 
@@ -6,15 +6,17 @@ from runtime.datasets import Catalog
 from utils import say
 
 
-def of(found: Catalog) -> None:
-    for line in dict.fromkeys(found.notes):
+def of(catalog: Catalog) -> None:
+    for line in dict.fromkeys(catalog.notes):
         say(f"  {line}")
-    for split, images in found.splits.items():
-        lacking = [found.classes[n] for n in np.setdiff1d(range(len(found.classes)), images.labels)]
+    for split, images in catalog.splits.items():
+        lacking = [
+            catalog.classes[n] for n in np.setdiff1d(range(len(catalog.classes)), images.labels)
+        ]
         if lacking:
             listed = ", ".join(lacking[:10])
             say(f"  {split} has no images of {len(lacking)} of the classes: {listed}")
-    left_out(found.left_out)
+    left_out(catalog.left_out)
 
 
 def left_out(unused: list[str]) -> None:

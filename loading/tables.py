@@ -1,4 +1,4 @@
-"""One table of images: which image each row names, and what its columns mean."""
+"""Works out which image each row of a table names, and what its columns mean."""
 
 import collections
 import functools
@@ -27,16 +27,19 @@ class NoSuchImage(UserError):
 
 
 class Roles(NamedTuple):
-    """The numbers of a table's columns, beside that of the images."""
+    """The numbers of the columns that hold the label, the split and the group."""
 
     label: int | None
     one_hot: list[int]  # or else a column for each class
     split: int | None
     group: int | None
 
+    def used(self) -> list[int]:
+        return [n for n in (self.label, *self.one_hot, self.split, self.group) if n is not None]
+
 
 def _key(name: str) -> str:
-    """Spreadsheets drop a number's leading zeros, and Windows turns the slashes."""
+    """Normalise a name. Spreadsheets drop leading zeros, and Windows uses backslashes."""
     name = tree.text(name).replace("\\", "/").removeprefix("./")
     return re.sub(r"^0+(?=\d+$)", "", name)
 
@@ -65,13 +68,13 @@ class Images:
         return self.named.get(_key(name)) or self.loosely_matching(_key(name))
 
     def loosely_matching(self, name: str) -> list[str]:
-        """A path may also begin elsewhere, or differ in its case or its extension."""
+        """Match a path that begins in another folder, or differs in its case or its extension."""
         parts = name.lower().split("/")
         for start in range(len(parts)):
             rest = "/".join(parts[start:])
             for form in [rest, os.path.splitext(rest)[0]] if tree.is_image(rest) else [rest]:
-                if found := self.loosely.get(_key(form)):
-                    return found
+                if paths := self.loosely.get(_key(form)):
+                    return paths
             if parts[start] in self.folders and len(parts) - start == 2:
                 break  # the image is missing from that folder, and another's is not meant
         return []
@@ -88,19 +91,19 @@ class Images:
         return {os.path.basename(os.path.dirname(path)).lower() for path in self.root.images}
 
     def find(self, name: str, split: str, where: str) -> str:
-        found = self.matching(name)
-        found = [path for path in found if self.split[path] == split] or found
-        if not found:
+        paths = self.matching(name)
+        paths = [path for path in paths if self.split[path] == split] or paths
+        if not paths:
             raise NoSuchImage(f"{where} names {name!r}, which is no image under {self.root.path}")
-        if len(found) > 1:
-            raise UserError(f"{where}: {name!r} may be {found[0]} or {found[1]}; give its path")
-        return found[0]
+        if len(paths) > 1:
+            raise UserError(f"{where}: {name!r} may be {paths[0]} or {paths[1]}; give its path")
+        return paths[0]
 
 
 def image_column(
     path: Path, header: list[str], rows: list[list[str]], images: Images
 ) -> int | None:
-    """The one that names the most images. Row numbers may look like names, so they come last."""
+    """Return the column that names the most images. Numbers come last, as they may count rows."""
 
     @functools.cache
     def merit(n: int) -> tuple[bool, int, bool]:
@@ -122,7 +125,7 @@ def image_column(
 
 
 def header_of(path: Path, images: Images) -> tuple[list[str], list[formats.Line]]:
-    """And the lines below it. Above it there may be a title; or there may be no header."""
+    """Return a table's header and the lines below it. It may have a title, or no header."""
 
     def is_title(line: formats.Line) -> bool:
         return sum(map(bool, line[1])) < 2
@@ -131,7 +134,7 @@ def header_of(path: Path, images: Images) -> tuple[list[str], list[formats.Line]
     first = lines[0][1] if lines else []
 
     def names_an_image(n: int, field: str) -> bool:
-        """A class's number may look like a file's name, but its column repeats itself."""
+        """A class's number may look like a file's name, but its column repeats values."""
         if tree.is_image(field):
             return bool(images.matching(field))
         values = {tuple(fields[n : n + 1]) for _, fields in lines}
@@ -143,9 +146,18 @@ def header_of(path: Path, images: Images) -> tuple[list[str], list[formats.Line]
 
 
 def roles(
-    path: Path, columns: Columns, rows: Fields, asked: str | None, known: set[str], labels: bool
+    path: Path,
+    columns: Columns,
+    rows: Fields,
+    asked: str | None,
+    label_names: set[str],
+    labels: bool,
 ) -> Roles:
-    """`asked` is --groups. `known` gathers the label columns' names, for a test table's sake."""
+    """Decide what each column is for. It looks for classes only if `labels` is true.
+
+    `asked` is --groups. `label_names` collects the names of label columns, by which a test table's
+    column is recognised later.
+    """
     numbers = {name: n for n, name in columns.items() if name}
     split = _split_column(columns, rows)
     others = {n: name for n, name in columns.items() if n != split and name not in SPLITS}
@@ -160,17 +172,17 @@ def roles(
         return Roles(None, [], split, group)
     if one_hot := _one_hot(path, others, rows):
         return Roles(None, one_hot, split, group)
-    return Roles(label_column(path, others, known, LABELS), [], split, group)
+    return Roles(label_column(path, others, label_names), [], split, group)
 
 
 def names_labels(path: Path) -> bool:
-    """Whether a table's own name says that it holds the classes."""
+    """Tell whether a table's file name says that it holds the classes."""
     words = {*naming.words(path.stem)}
     return bool(naming.split_of(path.stem) or words & {*LABELS, "classes", "annotations"})
 
 
 def seems_to_label(path: Path, columns: Columns) -> bool:
-    """Of a table beside folders, which may as well hold only groups or remarks."""
+    """Tell whether a side table holds classes, and not only groups or remarks."""
     others = {name for name in columns.values() if name not in SPLITS and not groups.usual([name])}
     return bool(others if names_labels(path) else others.intersection(LABELS))
 
@@ -186,12 +198,12 @@ def _split_column(columns: Columns, rows: Fields) -> int | None:
 
 
 def flagged_split(column: str) -> str | None:
-    """The split of the rows that are true in a column such as is_valid."""
+    """Return the split of the rows that are true in a column such as is_valid."""
     return naming.split_of(column[2:], alone=True) if column.startswith("is") else None
 
 
 def column_of_splits(columns: Columns, rows: Fields) -> int | None:
-    """One that stands beside another, and most of whose values name splits."""
+    """Return a column, other than a table's only one, most of whose values name splits."""
     if len(columns) < 2:
         return None
     for n in (n for n, name in columns.items() if name not in LABELS):
@@ -207,7 +219,7 @@ def _is_binary(n: int, rows: Fields) -> bool:
 
 
 def _one_hot(path: Path, columns: Columns, rows: Fields) -> list[int]:
-    """The columns of 0s and 1s, if they are the classes. One of those may well be called Y."""
+    """Return the columns of 0s and 1s, if they are the classes. One may well be called Y."""
     binary = [n for n in columns if _is_binary(n, rows)]
     named = {*columns.values()} & {*(SURE_LABELS if binary == [*columns] else LABELS)}
     if len(binary) < 2 or named:
@@ -220,21 +232,21 @@ def _one_hot(path: Path, columns: Columns, rows: Fields) -> list[int]:
     return binary
 
 
-def label_column(path: Path, columns: Columns, known: set[str], names: list[str]) -> int | None:
-    usual = [n for n, name in columns.items() if name in (*names, *known)]
+def label_column(path: Path, columns: Columns, label_names: set[str]) -> int | None:
+    usual = [n for n, name in columns.items() if name in (*LABELS, *label_names)]
     if not usual and naming.split_of(path.stem) == "test":  # as in a competition
         return None
     for preferred in "label", "target":
         usual = [n for n in usual if columns[n] == preferred] or usual
-    if len(found := usual or [*columns]) > 1:
-        listed = ", ".join(columns[n] for n in found[:10])
+    if len(candidates := usual or [*columns]) > 1:
+        listed = ", ".join(columns[n] for n in candidates[:10])
         raise UserError(f"{path} could have the classes in any of {listed}: name that column label")
-    known.update(columns[n] for n in found)
-    return found[0] if found else None
+    label_names.update(columns[n] for n in candidates)
+    return candidates[0] if candidates else None
 
 
 def check_row(where: str, fields: list[str], needed: int, images: Images) -> None:
-    """`needed` is the number of fields up to the last that is used."""
+    """Refuse a row with fewer than `needed` fields, or with a quote that swallows later rows."""
     if len(fields) < needed:
         raise UserError(f"{where} has {len(fields)} fields, and needs {needed}")
     for field in fields:

@@ -1,4 +1,4 @@
-"""A folder and all that is under it, listed once."""
+"""A folder and everything under it, listed once."""
 
 import collections
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from loading.naming import Reading
+from loading.naming import ReaderState
 
 EXTENSIONS = tuple(
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .avif .ppm .pgm .pbm".split()
@@ -16,7 +16,7 @@ _HIDDEN = (".", "__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
 def text(name: str) -> str:
-    """A file's name, with each accent in one form whichever system saved it."""
+    """Return a file's name with each accent in one form, whichever system saved it."""
     readable = name.encode(errors="surrogateescape").decode(errors="replace")
     return unicodedata.normalize("NFC", readable)
 
@@ -26,23 +26,23 @@ def is_image(path: str) -> bool:
 
 
 class Folder:
-    """Its entries are in the order of their names. A link to a folder above is not followed."""
+    """A folder's entries, in the order of their names. Links to a folder above are not followed."""
 
     def __init__(
-        self, path: Path, reading: Reading | None = None, above: tuple[Path, ...] = ()
+        self, path: Path, reader: ReaderState | None = None, above: tuple[Path, ...] = ()
     ) -> None:
-        self.reading = reading or Reading()
+        self.reader = reader or ReaderState()
         self.path, self.name = path, text(path.name)
         self.entries: list[Folder | str] = []
         self.tables: list[Path] = []  # those of its files that have given labels
         above = (*above, path.resolve())
         for entry in sorted(os.scandir(path), key=lambda entry: text(entry.name)):
-            if entry.name.startswith(_HIDDEN) or entry.path in self.reading.set_aside:
+            if entry.name.startswith(_HIDDEN) or entry.path in self.reader.set_aside:
                 continue
             if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
                 self.entries.append(entry.path.removeprefix(f".{os.sep}"))
             elif not any(folder.is_relative_to(os.path.realpath(entry)) for folder in above):
-                self.entries.append(Folder(Path(entry), self.reading, above))
+                self.entries.append(Folder(Path(entry), self.reader, above))
         self.folders = [entry for entry in self.entries if isinstance(entry, Folder)]
         self.files = [entry for entry in self.entries if isinstance(entry, str)]
 
@@ -53,30 +53,30 @@ class Folder:
 
     @cached_property
     def images(self) -> list[str]:
-        """In and under it."""
+        """All image files in this folder and below it."""
         return list(filter(is_image, self.all_files))
 
     @cached_property
     def filled(self) -> list["Folder"]:
-        """Its folders that have images."""
+        """The subfolders that have images."""
         return [folder for folder in self.folders if folder.images]
 
     def ending(self, *suffixes: str) -> list[Path]:
-        """Its own files of these kinds."""
+        """Return the files directly in this folder that have one of these endings."""
         return [Path(file) for file in self.files if file.lower().endswith(suffixes)]
 
     def names(self, files: list[str]) -> list[str]:
-        """Their paths from here, alike on every system."""
+        """Return these files' paths from this folder, with forward slashes on every system."""
         start = os.path.join(self.path, "")
         return [file.removeprefix(start).replace(os.sep, "/") for file in files]
 
     def consulted(self) -> list[str]:
-        """The tables in and under it that have given labels."""
+        """Return the tables in and below this folder that have been used."""
         own = [file for file in self.files if Path(file) in self.tables] if self.tables else []
         return own + [file for folder in self.folders for file in folder.consulted()]
 
     def left_out(self, used: Iterable[str]) -> list[str]:
-        """The other files under it, counted: images by their place, and the rest by their kind."""
+        """Count the files that are not `used`: images by their place, and others by their type."""
         counts: collections.Counter[str] = collections.Counter()
         for file in sorted(set(self.all_files).difference(used)):
             top, *below = Path(file).relative_to(self.path).parts

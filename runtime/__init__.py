@@ -1,1 +1,1 @@
-"""What the papers' scripts stand on: flags, the run's folder, data, the training step, testing."""
+"""What the papers' scripts stand on: flags, data, the training step and the run's folder."""

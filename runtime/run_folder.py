@@ -1,11 +1,8 @@
-"""A run's folder, as the run writes it. resuming.py reads it."""
+"""The folder that a run writes as it goes."""
 
-import csv
 import io
-import json
 import os
 import platform
-import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,56 +14,31 @@ import numpy as np
 import torch
 
 import utils
+from runtime import devices, extensions, resuming, run_files
 from runtime.datasets import Catalog, Data
-from runtime.flags import RunFlags, Settings
+from runtime.presets import Settings
+from runtime.run_files import FORMAT, Run
+from runtime.run_flags import RunFlags
 from utils import DeadEnd, UserError, say
 
-FORMAT = 2  # of a run's files
-# The settings that a resumed run may amend. Its config.json then has the new values.
-AMENDABLE = {*"dataset epochs generations minutes finalists finalist_steps finalist_madds".split()}
 _FILES = ("config.json", "splits.csv", "history.jsonl", "checkpoint.pt", "result.json")
-_OF_SPLITS = ("listing", "drawn", "scale", "spec")  # what config.json has of a Catalog
-
-
-def _as_json(content: Any, indent: int | None = None) -> str:
-    """JSON has no -inf, the score of a cell that is ruled out, so that becomes null."""
-    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None), indent=indent)
-
-
-def write_json(path: Path, content: dict[str, Any]) -> dict[str, Any]:
-    content = {"format": FORMAT} | content
-    if utils.is_main():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        utils.write_atomically(path, _as_json(content, 1).encode())
-    return content
-
-
-def read_history(folder: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (folder / "history.jsonl").read_bytes().splitlines()]
-
-
-def _resuming() -> Any:
-    utils.need("runtime/resuming.py", "--resume")
-    from runtime import resuming
-
-    return resuming
-
-
-def resumed_flags(kind: type[RunFlags], script: str, given: Settings) -> Any:
-    """None for a new run."""
-    return _resuming().flags_of(kind, script, given) if given.get("resume") else None
+_OF_SPLITS = ("listing", "drawn", "scale", "spec")  # the fields of a Catalog that config.json has
 
 
 class RunFolder:
-    """A run's files as it goes. The history is written from the checkpoint, which alone decides."""
+    """Only the checkpoint says how far a run has come. history.jsonl is written from it."""
 
-    def __init__(self, script: str, flags: RunFlags, label: str) -> None:
-        self.script, self.flags = script, flags
+    def __init__(self, flags: RunFlags, label: str) -> None:
+        """Without --save or --resume, the folder's name begins with `label`."""
+        self.flags = flags
+        self.started = time.perf_counter()  # when this process took the run up
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         self.path = Path(flags.resume or flags.save or f"runs/{label}-{stamp}")
-        self.earlier = _resuming().open_run(self.path) if flags.resume else None
+        self.resumed = resuming.open_run(self.path) if flags.resume else None
         self.config: Settings = {}
-        if not self.earlier:
+        self._unsaved: dict[str, Any] | None = None
+        self._next_save = 0.0
+        if not self.resumed:
             self._check_free()
 
     def _check_free(self) -> None:
@@ -77,37 +49,42 @@ class RunFolder:
             raise UserError(f"{self.path} already holds a run: --resume it, or --save elsewhere")
 
     def stored_splits(self) -> Catalog | None:
-        return self.earlier.splits(self.flags) if self.earlier else None
+        return self.resumed.splits(self.flags) if self.resumed else None
+
+    def is_finished(self) -> bool:
+        return (self.path / "result.json").exists()
 
     @contextmanager
     def open(self, device: torch.device, data: Data | None, owner: Any) -> Iterator[None]:
-        """Within this the folder is ours. A resumed run's `owner` gets `load_state_dict`."""
-        self.path = Path(utils.gather(str(self.path))[0])  # each process has drawn a name
+        """Lock the folder, and begin a new run or load the stored state into `owner`."""
+        self.path = Path(devices.gather(str(self.path))[0])  # each process has drawn a name
         self.settings = self.flags.stored()
-        fixed = sorted(self.settings.keys() - self.flags.free() - AMENDABLE)
-        # What tells this run's checkpoint from another's.
-        self.identity = {name: self.settings[name] for name in fixed}
+        # The settings that can never change. They tell this run's checkpoint from another's.
+        changeable = self.flags.on_resume("free") | self.flags.on_resume("amend")
+        self.identity = {k: x for k, x in sorted(self.settings.items()) if k not in changeable}
         if data:
             self.identity["data_fingerprint"] = data.fingerprint
         with ExitStack() as afterwards:
             if utils.is_main():
                 self._lock(afterwards)
-            if self.earlier:
-                _resuming().take_up(self, data, owner)
+            if self.resumed:
+                self._resume(self.resumed, data, owner)
             else:
                 self._begin(device, data)
             if data:
                 facts = {name: getattr(data.catalog, name) for name in _OF_SPLITS}
                 self.record(data_fingerprint=data.fingerprint, splits=facts)
-            count = utils.world_size()
+            count = devices.world_size()
             say(f"device: {device}, {count} processes" if count > 1 else f"device: {device}")
-            say(f"{'resuming' if self.earlier else 'saving to'} {self.path}")
+            say(f"{'resuming' if self.resumed else 'saving to'} {self.path}")
             try:
                 yield
             except BaseException as error:
                 if not isinstance(error, DeadEnd):
                     error.add_note(f"To continue: {self._how_to_continue()}")
                 raise
+            finally:
+                self._flush()
 
     def _lock(self, afterwards: ExitStack) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -120,51 +97,80 @@ class RunFolder:
 
     def _begin(self, device: torch.device, data: Data | None) -> None:
         self._check_free()  # again, since loading the data took a while
-        versions = {"python": platform.python_version(), "numpy": np.__version__}
-        versions["torch"] = str(torch.__version__)
-        about = {"script": self.script, "versions": versions, "device": str(device)}
-        self.record(**self.settings | about, processes=utils.world_size())
+        versions = {
+            "python": platform.python_version(),
+            "numpy": np.__version__,
+            "torch": str(torch.__version__),
+        }
+        about = {"script": self.flags.SCRIPT, "versions": versions, "device": str(device)}
+        self.record(**self.settings | about, processes=devices.world_size())
         if data and utils.is_main():
-            self.write_splits(data.catalog)
+            run_files.write_splits(self.path, data.catalog)
+
+    def _resume(self, run: Run, data: Data | None, owner: Any) -> None:
+        """Load the checkpoint into `owner`, and bring the folder's files up to date."""
+        self.config = run.config
+        if data and self.config.get("data_fingerprint") not in (data.fingerprint, None):
+            raise UserError(f"the data has changed since the run in {self.path} began")
+        has_checkpoint = run.file.exists()
+        if has_checkpoint:
+            resuming.restore(owner, run, self.identity, self.settings)
+        devices.gather(None)  # waits until every process has read the files as they were
+        amended = {name: self.settings[name] for name in self.flags.on_resume("amend")}
+        changed = {k for k, x in amended.items() if (x or None) != (self.config.get(k) or None)}
+        has_old_format = self.config.get("format") != FORMAT
+        if utils.is_main():
+            if changed - {"dataset"}:  # with more generations, say, the run is unfinished again
+                (self.path / "result.json").unlink(missing_ok=True)
+            if data and (has_old_format or not (self.path / "splits.csv").exists()):
+                run_files.write_splits(self.path, data.catalog)
+            if has_checkpoint and has_old_format:
+                self.save(run.checkpoint)
+            elif has_checkpoint:
+                run_files.write_history(self.path, run.checkpoint["history"])
+        self.record(**amended, format=FORMAT)
+        devices.gather(None)  # waits, so that no process finds the old result
 
     def _how_to_continue(self) -> str:
-        if self.settings != vars(self.flags):  # some are objects
+        if self.settings != vars(self.flags):  # some settings are Python objects
             return f"the same call, with resume={str(self.path)!r}"
-        if utils.world_size() > 1:
+        if devices.world_size() > 1:
             return f"the same torchrun command, with --resume {utils.quoted(self.path)}"
-        return utils.command(self.script, "--resume", self.path)
+        return utils.command(self.flags.SCRIPT, "--resume", self.path)
 
     def record(self, **facts: Any) -> None:
-        """Keep config.json up to date."""
-        if _as_json(self.config | facts) != _as_json(self.config):
-            self.config = write_json(self.path / "config.json", self.config | facts)
+        """Add these entries to config.json."""
+        if run_files.as_json(self.config | facts) != run_files.as_json(self.config):
+            self.config = run_files.write_json(self.path / "config.json", self.config | facts)
 
     def save(self, state: dict[str, Any]) -> None:
+        """Write the checkpoint, and the history that is in it."""
+        self._unsaved = None
         if utils.is_main():
             buffer = io.BytesIO()  # torch.save to a file would hide a full disk's error code
             torch.save(state | {"format": FORMAT, "identity": self.identity}, buffer)
             utils.write_atomically(self.path / "checkpoint.pt", buffer.getvalue())
-            self.write_history(state)
+            run_files.write_history(self.path, state["history"])
 
-    def write_history(self, state: dict[str, Any]) -> None:
-        lines = "".join(_as_json(line) + "\n" for line in state["history"])
-        utils.write_atomically(self.path / "history.jsonl", lines.encode())
+    def save_soon(self, state: dict[str, Any]) -> None:
+        """Save now or later, so that saving takes at most a tenth of the run's time."""
+        self._unsaved, start = state, time.monotonic()
+        if start > self._next_save:
+            self.save(state)
+            self._next_save = start + 10 * (time.monotonic() - start)
 
-    def write_splits(self, found: Catalog) -> None:
-        text = io.StringIO()
-        table = csv.writer(text)
-        table.writerow(["split", "image", "label", "class", "group", "digest"])
-        for split, x in found.splits.items():
-            for name, label, group in zip(x.names, x.labels, x.groups, strict=True):
-                row = split, name, str(label), found.classes[label], group, x.digests.get(name, "")
-                # A spreadsheet runs text that begins so, unless a ' comes first.
-                table.writerow(f"'{x}" if re.match(r"[=+\-@\t\r']", x) else x for x in row)
-        content = text.getvalue().encode("utf-8-sig", "surrogateescape")
-        utils.write_atomically(self.path / "splits.csv", content)
+    def _flush(self) -> None:
+        if self._unsaved is not None:
+            self.save(self._unsaved)
+
+    def write_result(self, result: dict[str, Any]) -> dict[str, Any]:
+        self._flush()
+        return run_files.write_json(self.path / "result.json", result)
+
+    def prediction_command(self) -> str:
+        """Return the command that classifies an image with the network that was trained here."""
+        return utils.command("evaluate", "--weights", self.path, "--predict", "IMAGE")
 
     def draw(self) -> None:
-        if utils.is_main() and utils.has("visualize.py"):
-            import visualize
-
-            if visualize.available():
-                visualize.draw_run(self.path)
+        if utils.is_main():
+            extensions.draw_pictures(self.path)

@@ -1,1 +1,1 @@
-"""What a search can do beyond the papers: other fitnesses, limits, costs and finalists."""
+"""Searches beyond the papers': other algorithms and fitnesses, size limits, and finalists."""

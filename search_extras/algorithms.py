@@ -1,9 +1,9 @@
-"""Two more algorithms. They breed cells, and not the papers' real-valued genes."""
+"""Regularised evolution and the surrogate. They breed cells, and not real-valued genes."""
 
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.random import Generator
@@ -13,11 +13,12 @@ import genotypes
 from genotypes import Cell, Genotype, Genotype201
 from search_extras import gaussian_process
 
-_FIRST, _PARENTS, _BROOD = 6, 6, 100  # of the surrogate: random cells; the best; their children
+# The surrogate scores some random cells first. Then it breeds many children of the best few.
+_RANDOM_CELLS, _PARENTS, _CHILDREN = 6, 6, 100
 
 
 def mutated(cell: Cell, primitives: list[str], rng: Generator) -> Cell:
-    """With one change: another operation on an edge or, in DARTS, another input for it."""
+    """Return the cell with another operation on one edge or, in DARTS, with one edge rewired."""
     if isinstance(cell, Genotype201):
         ops, edge = list(cell.ops), rng.integers(len(cell.ops))
         ops[edge] = _another(primitives, [ops[edge]], rng) or ops[edge]
@@ -39,7 +40,7 @@ def _another(choices: Any, taken: list[Any], rng: Generator) -> Any:
 
 
 def _in_order(cell: Cell) -> Cell:
-    """The order of a node's two entries means nothing, so one cell gets one text."""
+    """Sort each node's two entries. Their order means nothing, so one cell gets one text."""
     if isinstance(cell, Genotype201):
         return cell
 
@@ -51,7 +52,7 @@ def _in_order(cell: Cell) -> Cell:
 
 
 def crossed(first: Any, second: Any, rng: Generator) -> Cell:
-    """Each edge or, in DARTS, each node comes from either parent."""
+    """Return a child that takes each edge or, in DARTS, each node from either parent."""
 
     def mixed(ours: Any, theirs: Any, step: int) -> list[Any]:
         coins = (rng.random(len(ours) // step) < 0.5).tolist()
@@ -63,8 +64,11 @@ def crossed(first: Any, second: Any, rng: Generator) -> Cell:
     return Genotype(normal, first.normal_concat, reduce, first.reduce_concat)
 
 
-class Cells:
-    """What these algorithms know of a space. designs.py has the same for whole networks."""
+class CellOperators:
+    """How these algorithms read, mutate and cross cells.
+
+    `whole_networks.designs.Designs` has the same methods for whole networks.
+    """
 
     def __init__(self, shape: tuple[int, ...], primitives: list[str] | None) -> None:
         darts = len(shape) == 3
@@ -87,20 +91,21 @@ class Cells:
 
 
 @dataclass(eq=False)
-class Breeder(evolution.RandomSearch):
-    primitives: Any = None  # as the flag
+class Breeder(evolution.Algorithm):
+    """The base of algorithms that change cells directly. Genes only carry them to the search."""
+
+    parents_compete = True
+
+    primitives: Any = None  # as --primitives
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.space: Any = Cells(self.shape, self.primitives)
-
-    def survivors(self) -> np.ndarray:
-        return self.population
+        self.space: Any = CellOperators(self.shape, self.primitives)
 
     def state_dict(self) -> dict[str, Any]:
-        rest = copy.copy(self)
-        del rest.space
-        return evolution.RandomSearch.state_dict(rest)
+        without_space = copy.copy(self)
+        del without_space.space
+        return evolution.Algorithm.state_dict(without_space)
 
     def _genes(self, cells: list[Cell]) -> np.ndarray:
         return np.stack(list(map(self.space.genes, cells)))
@@ -114,13 +119,14 @@ class RegularizedEvolution(Breeder):
     """Real et al. 2019: a tournament's winner has a mutated child, and the oldest member dies."""
 
     tsize: int | None = None  # by default half of the population
-    fitness: Any = None  # as the flag
+    children: int = 1  # in a generation
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        # A supernet trains for an epoch in each generation, which one child would not be worth.
-        self.children = self.pop_size // 2 if self.fitness == "supernet" else 1
-        del self.fitness  # which may be an object that cannot be stored
+    @classmethod
+    def from_flags(cls, flags: Any, shape: tuple[int, ...]) -> Self:
+        algorithm = super().from_flags(flags, shape)
+        if flags.uses_supernet:  # which trains for an epoch in each generation: too much for one
+            algorithm.children = flags.pop_size // 2
+        return algorithm
 
     def _breed(self) -> np.ndarray:
         size, count = self.tsize or max(2, self.pop_size // 2), self.children
@@ -134,9 +140,10 @@ class RegularizedEvolution(Breeder):
 
 @dataclass(eq=False)
 class Surrogate(Breeder):
-    """Breeds many children, and asks only for those that a model of the scores so far likes best.
+    """Breeds many children, and asks to score only those that a Gaussian process rates highest.
 
-    With several objectives, each child is chosen for its own weighting of them (Knowles 2006).
+    With several objectives, each child is chosen by its own random weighting of them, as in ParEGO
+    (Knowles 2006).
     """
 
     known: dict[str, list[float]] = field(default_factory=dict)  # each cell's latest scores
@@ -149,11 +156,11 @@ class Surrogate(Breeder):
 
     def _survive(self, scores: np.ndarray) -> np.ndarray:
         fronts = evolution.non_dominated_sort(scores)
-        by_room = (x[np.argsort(-evolution.crowding_distance(scores[x]))] for x in fronts)
-        return np.concatenate(list(by_room))[: self.pop_size]
+        by_crowding = (x[np.argsort(-evolution.crowding_distance(scores[x]))] for x in fronts)
+        return np.concatenate(list(by_crowding))[: self.pop_size]
 
     def _breed(self) -> np.ndarray:
-        if len(self.known) < _FIRST:
+        if len(self.known) < _RANDOM_CELLS:
             return self._draw()
         cells, chosen = list(map(self.space.parsed, self.known)), list[Cell]()
         ranks = gaussian_process.ranks(np.array([*self.known.values()]))
@@ -161,16 +168,16 @@ class Surrogate(Breeder):
             if not chosen or ranks.shape[1] > 1:
                 weights = self.rng.dirichlet(np.ones(ranks.shape[1]))
                 merit = (weights * ranks).min(1) + 0.05 * ranks @ weights
-                brood = self._brood([cells[n] for n in np.argsort(-merit)[:_PARENTS]])
-                model = gaussian_process.Model(cells, merit, brood, self.space.items)
-            chosen.append(self._best(model, brood, chosen))
+                children = self._children([cells[n] for n in np.argsort(-merit)[:_PARENTS]])
+                model = gaussian_process.Model(cells, merit, children, self.space.items)
+            chosen.append(self._best(model, children, chosen))
         return self._genes(chosen)
 
-    def _brood(self, parents: list[Cell]) -> list[Cell]:
-        """Cells that have not been scored, unless the space has run out of them."""
+    def _children(self, parents: list[Cell]) -> list[Cell]:
+        """Breed cells that have not been scored yet. If there are none, return the parents."""
         children, rng = {}, self.rng
         # The parents are in order, and scaling a pair's places down favours the best.
-        pairs = rng.integers(len(parents), size=(_BROOD, 2)) * rng.random((_BROOD, 1))
+        pairs = rng.integers(len(parents), size=(_CHILDREN, 2)) * rng.random((_CHILDREN, 1))
         for first, second in pairs.astype(int):
             child = self.space.crossed(parents[first], parents[second], rng)
             for _ in range(rng.geometric(0.6)):
@@ -179,12 +186,14 @@ class Surrogate(Breeder):
         children |= {str(cell): cell for cell in map(self.space.read, self._draw())}
         return [cell for text, cell in children.items() if text not in self.known] or parents
 
-    def _best(self, model: gaussian_process.Model, brood: list[Cell], chosen: list[Cell]) -> Cell:
-        order = np.argsort(-model.promise()).tolist()
-        fresh = (n for n in order if brood[n] not in chosen)
-        fitting = (n for n in fresh if not self.fits or self.fits(self._genes([brood[n]])[0]))
-        model.expect(best := next(fitting, order[0]))
-        return brood[best]
+    def _best(
+        self, model: gaussian_process.Model, children: list[Cell], chosen: list[Cell]
+    ) -> Cell:
+        order = np.argsort(-model.upper_bound()).tolist()
+        fresh = (n for n in order if children[n] not in chosen)
+        fitting = (n for n in fresh if not self.fits or self.fits(self._genes([children[n]])[0]))
+        model.assume_scored(best := next(fitting, order[0]))
+        return children[best]
 
 
 ALGORITHMS: dict[str, Any] = {"regularized": RegularizedEvolution, "surrogate": Surrogate}

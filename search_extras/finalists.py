@@ -1,9 +1,9 @@
-"""Successive halving among the cells of --finalists, until validation can tell no more."""
+"""--finalists: train some of a search's cells on their own, and let validation images choose."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,52 +11,48 @@ import torch.nn.functional as F
 
 import model
 from genotypes import Cell
-from runtime.batches import Split
+from runtime.backend import CheckResults
+from runtime.batches import TensorSplit
 from runtime.datasets import Data
-from runtime.flags import Settings
-from runtime.searches import Member
-from search_extras import verdicts
+from runtime.members import Member
+from runtime.presets import Settings
+from search_extras.judging import Judge, Round
 from search_extras.sizes import Sizes
 from search_extras.trials import Trials
 from utils import say
 
-if TYPE_CHECKING:
-    from train_search import SearchFlags
+_ROUNDS = [
+    Round(length=1 / 4, seeds=[0], share=1 / 2),
+    Round(length=1 / 2, seeds=[1], share=1 / 4),
+    Round(length=1, seeds=[2, 3], share=1 / 8),
+    Round(length=1, seeds=[2, 3, 4, 5], share=0),
+]
+_EPOCHS, _MOST_STEPS = 25, 500  # the longest training, unless --finalist_steps is given
+_CPU_MADDS, _GPU_MADDS = 5, 600  # in millions, unless --finalist_madds is given
+_NARROWEST, _SMALLEST_SIDE = 8, 14  # the channels and the pixels below which nothing is shrunk
+# A shrunk network flatters light cells: the full-size training takes their early lead back. So
+# with --keep_fittest, a rival with under _LIGHT of the parameters needs a wider lead. The rule was
+# set with CIFAR-10 in view.
+_LIGHT, _STANDARD_ERRORS_IF_LIGHT = 0.9, 3
 
 
-class Round(NamedTuple):
-    steps: float  # as a share of a finalist's longest training
-    seeds: Sequence[int]
-    keep: float  # the share of all finalists that goes on
+class FinalistTrials(Trials):
+    """Trains cells in the papers' network, all shrunk alike to what the device can afford."""
 
-
-_ROUNDS = [Round(1 / 4, [0], 1 / 2), Round(1 / 2, [1], 1 / 4)]
-_ROUNDS += [Round(1, [2, 3], 1 / 8), Round(1, [2, 3, 4, 5], 0)]
-# The standard errors by which a finalist must beat the default. A shrunk network flatters light
-# cells, whose early lead the full one's longer training takes back, so there they need more.
-_MARGIN, _MARGIN_IF_FLATTERED = 1, 3
-
-
-def _halved(images: Any) -> Split:
-    parts = images.pixels.split(1024)
-    pixels = torch.cat([F.avg_pool2d(part.float(), 2).to(part.dtype) for part in parts])
-    spec = replace(images.spec, shape=tuple(pixels.shape[1:]))
-    return Split(pixels, images.labels, spec, images.device)
-
-
-class Contest(Trials):
-    """Of cells in the papers' skeleton, all shrunk alike to what the device can afford."""
-
-    def __init__(self, flags: "SearchFlags", data: Data, cells: list[Member], verdict: Any) -> None:
-        super().__init__(flags, data, verdict)
-        final, shape = Sizes(self.space, self.classes, data.final_shape), data.final_shape
-        sizes = (model.sizes(final.network(member.cell), shape) for member in cells)
-        self.finalists = [Member(m.genotype, m.figures | next(sizes)) for m in cells]
-        self.steps = flags.finalist_steps or min(500, 25 * -(-len(self.train) // flags.batch_size))
+    def __init__(
+        self, flags: Any, data: Data, cells: list[Member], checks: CheckResults | None
+    ) -> None:
+        super().__init__(flags, data, checks)
+        final = Sizes(self.space, self.classes, data.final_shape)
+        self.finalists = []
+        for member in cells:
+            sizes = model.sizes(final.network(member.cell), data.final_shape)
+            self.finalists.append(Member(member.genotype, member.figures | sizes))
         self.width, self.depth = self.space.final_size
-        self.largest = self._shrink(max(self.finalists, key=lambda member: member["madds"]).cell)
+        largest = max(self.finalists, key=lambda member: member["madds"])
+        self.most_madds = self._shrink(largest.cell)
         trained_at = [self.width, self.depth, *self.train.spec.shape]
-        self.shrunk = bool(np.less(trained_at, [*self.space.final_size, *shape]).any())
+        self.is_shrunk = np.less(trained_at, [*self.space.final_size, *data.final_shape]).any()
         size = f"{self.width} channels and --{self.space.depth_flag} {self.depth}"
         _, height, width = self.train.spec.shape
         say(f"\ntraining {len(cells)} finalists with {size}, on {height}x{width} pixels")
@@ -65,58 +61,58 @@ class Contest(Trials):
         return {"init_channels": self.width, self.space.depth_flag: self.depth}
 
     def madds(self, member: Member) -> float:
-        return self.largest
+        return self.most_madds
+
+    def usual_steps(self, member: Member) -> int:
+        steps_per_epoch = math.ceil(len(self.train) / self.flags.batch_size)
+        return self.flags.finalist_steps or min(_MOST_STEPS, _EPOCHS * steps_per_epoch)
 
     def _shrink(self, largest: Cell) -> int:
-        """The width, the images, the depth, until its MACs are within the budget."""
-        budget = self.flags.finalist_madds or (5 if self.train.device.type == "cpu" else 600)
+        """Reduce the width, then the images, then the depth, until this cell is affordable.
+
+        Returns the multiply-adds that its network then has.
+        """
+        on_cpu = self.train.device.type == "cpu"
+        budget = 1e6 * (self.flags.finalist_madds or (_CPU_MADDS if on_cpu else _GPU_MADDS))
+        shallowest = 3 if self.space.depth_flag == "layers" else 1
         while True:
             shape = self.train.spec.shape
             net = self.space.network(self.width, self.classes, self.depth, False, largest, shape[0])
             madds = model.count_madds(net, shape)
-            if madds <= 1e6 * budget:
+            if madds <= budget:
                 return madds
-            if self.width > 8:
-                self.width = max(8, self.width // 16 * 8)
-            elif min(shape[1:]) >= 28:
+            if self.width > _NARROWEST:
+                self.width = max(_NARROWEST, self.width // 16 * 8)  # half, as a multiple of 8
+            elif min(shape[1:]) >= 2 * _SMALLEST_SIDE:
                 self.train, self.val = _halved(self.train), _halved(self.val)
-            elif self.depth > (3 if self.space.depth_flag == "layers" else 1):
+            elif self.depth > shallowest:
                 self.depth -= 1
             else:
                 return madds
 
-    def decide(self, save: Callable[[], None]) -> dict[str, Any]:
-        """The winner's entries of result.json. `save` is called after every training."""
-        running, images = self.finalists, len(self.val)
-        kept = self.finalists[:1] if self.flags.preset == "own" else []  # the default, to the end
-        for share, seeds, keep in _ROUNDS:
-            first_round, full_length = share == _ROUNDS[0].steps, share == 1
-            places = max(2, math.ceil(len(self.finalists) * keep))
-            if not full_length and len(running) <= places:
-                continue
-            self.run(dict.fromkeys(running, math.ceil(share * self.steps)), seeds, save)
-            # By the summed validation loss so far, which tells cells apart before accuracy does.
-            rivals = sorted(running, key=lambda member: sum(self.losses[member].values()))
-            best = max(rivals, key=lambda member: member["val_top1"])
-            worst = min(member["val_top1"] for member in rivals[:places])
-            failure = verdicts.nothing_learned(best["val_top1"], self.val.labels)
-            tied = not failure and verdicts.are_tied(best["val_top1"], worst, images)
-            if (tied and not first_round) or (failure and full_length):
-                break
-            if not failure or not first_round:
-                running = list(dict.fromkeys([*kept, *rivals[:places]]))
-        winner, verdict = (self.finalists[0], failure) if failure else self._winner(best, kept)
-        if tied and len(rivals) > 1:
-            tie = f"The {images:,} validation images cannot tell the best finalists apart."
-            verdict = f"{tie} {verdict}"
-        ranked = sorted(
-            self.finalists, key=lambda m: (m is not winner, -len(self.losses[m]), -m["val_top1"])
-        )
-        return winner.stored() | {"finalists": [m.stored() for m in ranked], "verdict": verdict}
 
-    def _winner(self, best: Member, kept: list[Member]) -> tuple[Member, str]:
-        if not kept or best is kept[0]:
-            return best, "The winner had the highest validation accuracy."
-        flattered = self.shrunk and best["params"] < 0.9 * kept[0]["params"]
-        errors = _MARGIN_IF_FLATTERED if flattered else _MARGIN
-        return verdicts.against_the_default(kept[0], best, len(self.val), errors)
+def _halved(images: TensorSplit) -> TensorSplit:
+    parts = images.pixels.split(1024)
+    pixels = torch.cat([F.avg_pool2d(part.float(), 2).to(part.dtype) for part in parts])
+    spec = replace(images.spec, shape=tuple(pixels.shape[1:]))
+    return TensorSplit(pixels, images.labels, spec, images.device)
+
+
+def choose(trials: FinalistTrials, save: Callable[[], None]) -> dict[str, Any]:
+    """Hold the rounds, and return the entries of result.json that describe their outcome."""
+    finalists = trials.finalists  # the first has the best fitness
+    judge = Judge(trials, finalists, defends_first=trials.flags.keep_fittest)
+    standing = judge.hold(_ROUNDS, save)
+    is_flattered = trials.is_shrunk and standing.best["params"] < _LIGHT * finalists[0]["params"]
+    winner, verdict = judge.winner(standing, _STANDARD_ERRORS_IF_LIGHT if is_flattered else 1)
+    if standing.is_tied and len(standing.leaders) > 1:
+        images = len(trials.val)
+        verdict = (
+            f"The {images:,} validation images cannot tell the best finalists apart. {verdict}"
+        )
+
+    def rank(member: Member) -> tuple[bool, int, float]:
+        return member is not winner, -len(trials.losses[member]), -member["val_top1"]
+
+    ranked = [member.stored() for member in sorted(finalists, key=rank)]
+    return winner.stored() | {"finalists": ranked, "verdict": verdict}

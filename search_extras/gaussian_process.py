@@ -9,7 +9,8 @@ import numpy as np
 import genotypes
 from genotypes import Cell
 
-# How much each view of a cell counts in the distance between two. The scores choose a row.
+# A cell is described by six lists of features, its views. Each row of _WEIGHTS is one way to weigh
+# them in the distance between two cells, and the model takes the row that fits the scores best.
 _VIEWS = "live edges", "live counts", "paths", "edges", "counts", "wiring"
 _WEIGHTS = np.array(
     [
@@ -20,10 +21,10 @@ _WEIGHTS = np.array(
         [0, 0, 0, 0.3, 0.3, 1],
     ]
 )
-_LENGTHS, _NOISES = (3, 10), (0.003, 0.05)
-_OPTIMISM = 2.0  # standard deviations
-Items = tuple[list[str], ...]  # for each view
-_MOST = 300  # cells in the model: the best, and the latest
+_LENGTHS, _NOISES = (3, 10), (0.003, 0.05)  # the length scales and noise levels that are tried
+_OPTIMISM = 2.0  # the standard deviations that the upper confidence bound adds
+Items = tuple[list[str], ...]  # a cell's features in each view
+_MOST = 300  # the most cells that the model is fitted to: the best, and the latest
 
 
 @functools.lru_cache(4096)
@@ -32,14 +33,14 @@ def parsed(text: str) -> Cell:
 
 
 def ranks(scores: np.ndarray) -> np.ndarray:
-    """Between 0 and 1, so that a few dead cells do not set the scale. Ties share a rank."""
+    """Return ranks between 0 and 1, so that a few very bad cells do not set the scale."""
     below, equal = (scores[:, None] > scores).sum(1), (scores[:, None] == scores).sum(1)
     return (below + (equal + 1) / 2) / (len(scores) + 1)
 
 
 @functools.lru_cache(50_000)
 def items(text: str) -> Items:
-    """For each view, what the cell has. Live edges lie on a path from its input to its output."""
+    """Return a cell's features in each view. Live edges lie on a path from input to output."""
     cell = parsed(text)
     live, edges = genotypes.live_connections(cell), genotypes.connections(cell)
     paths: dict[tuple[str, int], list[str]] = {}  # the operations on each way to a state
@@ -59,7 +60,10 @@ def items(text: str) -> Items:
 
 
 def _distances(cells: list[Items], count: int) -> np.ndarray:
-    """(views, cells, cells): squared, and in units of their mean among the first `count`."""
+    """Return the squared distances in each view, as (views, cells, cells).
+
+    They are in units of their mean among the first `count` cells.
+    """
     views = []
     for lists in zip(*cells, strict=True):
         columns: dict[str, int] = {}
@@ -74,7 +78,7 @@ def _distances(cells: list[Items], count: int) -> np.ndarray:
 
 
 class Model:
-    """What the known cells' merits say of some new cells."""
+    """Predicts the merits of `new` cells from those of the `known` ones."""
 
     def __init__(
         self, known: list[Cell], merits: np.ndarray, new: list[Cell], view: Callable[[Cell], Items]
@@ -90,18 +94,18 @@ class Model:
         kernels = np.stack([np.exp(-np.tensordot(w, inner, 1)) + x * np.eye(n) for w, x in choices])
         targets = np.broadcast_to(y[:, None], (len(choices), n, 1))
         scales = np.linalg.solve(kernels, targets)[..., 0] @ y / n + 1e-9
-        best = np.argmin(n * np.log(scales) + np.linalg.slogdet(kernels)[1])  # the likeliest
+        best = np.argmin(n * np.log(scales) + np.linalg.slogdet(kernels)[1])  # by likelihood
         weights, self.noise = choices[best]
         rows = np.exp(-np.tensordot(weights, views[:, n:], 1))
         solved = np.linalg.solve(kernels[best], rows[:, :n].T)
         self.mean, self.scale = y @ solved, scales[best]
         self.covariance = rows[:, n:] - rows[:, :n] @ solved
 
-    def promise(self) -> np.ndarray:
-        """An upper confidence bound for each new cell."""
+    def upper_bound(self) -> np.ndarray:
+        """Return an upper confidence bound of each new cell's merit."""
         return self.mean + _OPTIMISM * np.sqrt(self.scale * self.covariance.diagonal().clip(0))
 
-    def expect(self, n: int) -> None:
-        """That cell will be scored, so those like it have less left to tell."""
+    def assume_scored(self, n: int) -> None:
+        """Lower the uncertainty of the cells that resemble new cell n, which will be scored."""
         column = self.covariance[n]
         self.covariance = self.covariance - np.outer(column, column) / (column[n] + self.noise)

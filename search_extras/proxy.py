@@ -18,7 +18,7 @@ _Pass = tuple[list[Tensor], Tensor]  # a cell's input states and its output, wit
 
 
 def proxy_fitness(net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
-    """`net` is a new network of model.py."""
+    """Return the fitness of `net`, an untrained network of model.py."""
     passes = _trace(net, images, labels)
     f = torch.stack([_fidelity(*one) for one in passes]).mean().clamp(0, 1)
     sharpness = torch.stack([_sharpness(output.detach()) for _, output in passes]).mean()
@@ -26,13 +26,13 @@ def proxy_fitness(net: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
 
 
 def _capacity(net: nn.Module) -> Tensor:
-    """Millions of weights in the layers that the last backward pass reached."""
+    """Count the weights, in millions, of the layers that the last backward pass reached."""
     reached = [p.numel() * p.grad.any() for p in net.parameters() if p.grad is not None]
     return torch.stack(reached).sum() / 1e6
 
 
 def _sharpness(x: Tensor) -> Tensor:
-    """About 1 minus the correlation of neighbouring pixels: 1 for noise, 0 for a blur."""
+    """Return about 1 minus the correlation of neighbouring pixels: 1 for noise, 0 for a blur."""
     x = x - x.mean((2, 3), keepdim=True)
     steps = x.diff(dim=2).square().mean() + x.diff(dim=3).square().mean()
     return steps / (4 * x.square().mean() + 1e-20)

@@ -1,4 +1,4 @@
-"""Which of the cells that a search has met are worth training."""
+"""Which of the cells that a search has scored become its finalists."""
 
 import collections
 import math
@@ -9,15 +9,18 @@ import numpy as np
 import genotypes
 import novelty
 from genotypes import Cell, Genotype201
-from runtime.searches import Member, distinct, living
+from runtime.members import Member, distinct, living
 
 
 def _items(member: Member) -> frozenset[Hashable]:
     return frozenset(genotypes.connections(member.cell))
 
 
-def function(cell: Cell) -> Hashable:
-    """The same for cells that compute the same: dead ends, skips and the nodes' order drop out."""
+def function_key(cell: Cell) -> Hashable:
+    """Return a key that is equal for cells that compute the same function.
+
+    Edges that lead nowhere, skip connections and the order of the nodes make no difference to it.
+    """
     sums, layers = [], 0
     for kind, states in genotypes.outputs(cell).items():
         inputs = 1 if isinstance(cell, Genotype201) else 2
@@ -35,19 +38,19 @@ def function(cell: Cell) -> Hashable:
     return str(sums), layers  # two equal terms may be one layer used twice, or two layers
 
 
-def choose(front: list[Member], met: list[Member], count: int) -> list[Member]:
-    """The fittest of the front, the rest of it, and then others that the search has met.
+def choose(front: list[Member], scored: list[Member], count: int) -> list[Member]:
+    """Choose the fittest of the front, then the rest of the front, then other scored cells.
 
-    Each place goes to the cell most unlike those chosen. The first places are open only to the
-    fittest, and the last to all.
+    Each place goes to the cell that is most unlike those chosen so far. Only the fittest cells
+    compete for the first places, and all of them for the last.
     """
-    chosen, seen = [front[0]], {function(front[0].cell)}
-    for members in front[1:], distinct(living(met)):
+    chosen, seen = [front[0]], {function_key(front[0].cell)}
+    for members in front[1:], distinct(living(scored)):
         pool = []
         for member in members:
-            if function(member.cell) not in seen:
+            if function_key(member.cell) not in seen:
                 pool.append(member)
-                seen.add(function(member.cell))
+                seen.add(function_key(member.cell))
         items = {member: _items(member) for member in (*chosen, *pool)}
         places = min(count - len(chosen), len(pool))
         for place in range(1, places + 1):

@@ -1,4 +1,4 @@
-"""The size of an individual's final network, and bringing it within limits."""
+"""The size of the network that an individual's cell makes, and how to shrink it to a limit."""
 
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from runtime.spaces import Space
 
 
 def _row_kinds(space: Space) -> np.ndarray:
-    """A label for each row of genes. An operation's size is the same within one label."""
+    """Label each row of genes. An operation adds the same size on all rows with one label."""
     if space.name != "darts":
         return np.zeros(space.gene_shape[:-1], int)
     # In a reduction cell, the edges that leave an input have stride 2.
@@ -21,7 +21,10 @@ def _row_kinds(space: Space) -> np.ndarray:
 
 
 class Sizes:
-    """(params, madds) of any individual's final network, as a sum over its operations."""
+    """Called with an individual's genes, it returns the (params, madds) of its final network.
+
+    It adds up the sizes of the operations, which is much faster than building the network.
+    """
 
     def __init__(self, space: Space, num_classes: int, image_shape: tuple[int, ...]) -> None:
         self.space, self.num_classes, self.image_shape = space, num_classes, image_shape
@@ -32,7 +35,7 @@ class Sizes:
 
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
-        """A reference cell's size, and what each gene's operation adds: (*gene_shape, 2)."""
+        """The size of a reference cell, and what each gene's operation adds: (*gene_shape, 2)."""
         space, kinds = self.space, _row_kinds(self.space)
 
         def measure(genes: np.ndarray) -> np.ndarray:
@@ -55,7 +58,7 @@ class Sizes:
         return base + extra[self.space.decode(genes, 1) > 0].sum(0)
 
     def smallest(self) -> np.ndarray:
-        """The size of the cell with the cheapest operation on every edge."""
+        """Return the size of the cell that has the cheapest operation on every edge."""
         return self(np.eye(len(self.space.primitives))[self._table[1].sum(-1).argmin(-1)])
 
     def shrink(self, genes: np.ndarray, limits: np.ndarray, rng: np.random.Generator) -> np.ndarray:

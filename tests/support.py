@@ -2,11 +2,13 @@
 
 import copy
 import csv
+import functools
 import itertools
 import os
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +19,15 @@ from PIL import Image
 
 import evaluate
 import genotypes
+import train_search
 from backends import Cpu, winograd
+from loading.flags import ImageFlags, SplitFlags
 from runtime import datasets
-from runtime.flags import RunFlags
-from runtime.run_folder import read_history
-from runtime.spaces import DARTS, read_arch
-from runtime.training import Backend, Work
+from runtime.backend import Backend, BackendOptions
+from runtime.blueprints import read_arch
+from runtime.run_files import read_history
+from runtime.run_flags import RunFlags
+from runtime.spaces import DARTS
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -30,18 +35,30 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 
 PAPERS = "genotypes.py operations.py model_search.py model.py evolution.py novelty.py".split()
 CORE = [*PAPERS, "train_search.py", "train_final.py", "utils.py"]
-CORE += [f"runtime/{x.name}" for x in ROOT.glob("runtime/*.py") if x.name != "resuming.py"]
+CORE += [f"runtime/{x.name}" for x in ROOT.glob("runtime/*.py")]
 
 CPU = torch.device("cpu")
 _TOY = {"dataset": "shapes", "max_images": 40, "image_size": 8, "init_channels": 2}
 _TOY |= {"device": "cpu"}
 SEARCH = _TOY | {"space": "nb201", "num_cells": 1, "pop_size": 3, "generations": 2}
+DARTS_SEARCH = _TOY | {"layers": 3, "nodes": 2, "pop_size": 2, "generations": 2}
 TRAIN = _TOY | {"layers": 3, "num_cells": 1, "epochs": 1, "batch_size": 10}
 CELL_201 = "|nor_conv_3x3~0|+|none~0|nor_conv_1x1~1|+|skip_connect~0|avg_pool_3x3~1|nor_conv_3x3~2|"
 
 
+@dataclass
+class ImageRunFlags(SplitFlags, ImageFlags, RunFlags):
+    """The flags that loading/ reads, without those of any script."""
+
+
+def usable(settings):
+    """Toy settings without those that this search would refuse, since it has no use for them."""
+    unused = train_search.SearchFlags.resolve(settings).unused()
+    return {name: x for name, x in settings.items() if name not in unused}
+
+
 def load_data(flags, device, space, train_portion=None):
-    use = datasets.Use(space, None, train_portion, full_size=not train_portion)
+    use = datasets.DataRequest(space, None, train_portion, full_size=not train_portion)
     use.needs_val = getattr(flags, "keep", None) == "best"
     return datasets.load(flags, device, use)
 
@@ -142,7 +159,7 @@ def unpack_cifar(folder):
     return str(folder)
 
 
-WORK = Work(CPU, (3, 16, 16))
+OPTIONS = BackendOptions(CPU, (3, 16, 16))
 
 
 def toy_supernet(space, width):
@@ -152,7 +169,7 @@ def toy_supernet(space, width):
 
 def assert_like_plain(net, x, *alpha):
     """Logits, gradients and statistics of a training pass, and then a supernet's scorer."""
-    plain, ours = Backend(copy.deepcopy(net), WORK), Cpu(net, WORK)
+    plain, ours = Backend(copy.deepcopy(net), OPTIONS), Cpu(net, OPTIONS)
     logits = [backend(x, *alpha) if alpha else backend(x)[0] for backend in (ours, plain)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
     sum(F.cross_entropy(y, torch.arange(len(x))) for y in logits).backward()
@@ -167,7 +184,7 @@ def assert_like_plain(net, x, *alpha):
 
 
 def loaded(dataset, train_portion=None, **settings):
-    return load_data(RunFlags(dataset=dataset, **settings), CPU, "darts", train_portion)
+    return load_data(ImageRunFlags(dataset=dataset, **settings), CPU, "darts", train_portion)
 
 
 def npz(x, y, **more):
@@ -200,7 +217,7 @@ def write_table(header, rows, name="labels.csv"):
 
 
 def loaded_set(portion=None, **settings):
-    return load_data(RunFlags(**{"dataset": "set"} | settings), CPU, "darts", portion)
+    return load_data(ImageRunFlags(**{"dataset": "set"} | settings), CPU, "darts", portion)
 
 
 def split_sizes(data):
@@ -220,14 +237,20 @@ def nearly(recorded):
     return pytest.approx(recorded, rel=2e-3) if isinstance(recorded, float) else recorded
 
 
-def write_table_of_cells(name):
-    """Made-up validation and test accuracies of NAS-Bench-201's cells. Dead ones guess."""
+@functools.cache
+def _table_of_cells():
     cells = list(map(genotypes.Genotype201, itertools.product(genotypes.PRIMITIVES_201, repeat=6)))
     draws = np.random.default_rng(0).uniform(50, 95, (2, len(cells))).round(4)
     draws[:, list(map(genotypes.is_dead, cells))] = 10
     valid, test = (dict(zip(map(str, cells), x.tolist(), strict=True)) for x in draws)
     rows = "".join(f"{cell},{valid[cell]},{test[cell]}\n" for cell in valid)
-    Path(name).write_text(f"arch,cifar10_valid,cifar10_test\n{rows}")
+    return valid, test, f"arch,cifar10_valid,cifar10_test\n{rows}"
+
+
+def write_table_of_cells(name):
+    """Made-up validation and test accuracies of NAS-Bench-201's cells. Dead ones guess."""
+    valid, test, text = _table_of_cells()
+    Path(name).write_text(text)
     return valid, test
 
 

@@ -16,8 +16,8 @@ import model
 import train_final
 import utils
 from backends import Cpu, Cuda, check, kernels, merged, plan
+from runtime.backend import BackendOptions
 from runtime.spaces import DARTS, NB201
-from runtime.training import Work
 from stand_ins import Arithmetic
 from support import (
     CELL_201,
@@ -26,6 +26,7 @@ from support import (
     SEARCH,
     TRAIN,
     toy_supernet,
+    usable,
     weights,
 )
 from train_final import train
@@ -60,10 +61,13 @@ def test_the_check_passes_deep_networks_but_not_a_wrong_pooling(monkeypatch):
         return op(x.detach() + moved - moved.detach())
 
     torch.manual_seed(0)
-    net, work = model.NetworkCIFAR(36, 10, 20, True, genotypes.EvNAS_A), Work(CPU, (3, 32, 32))
+    net, options = (
+        model.NetworkCIFAR(36, 10, 20, True, genotypes.EvNAS_A),
+        BackendOptions(CPU, (3, 32, 32)),
+    )
     before, generator = copy.deepcopy(net.state_dict()), torch.get_rng_state()
-    assert check.errors(Cpu, net, work)["gradients"] < check.LIMITS["gradients"] / 2
-    assert "gradients" in check.fault(Wrong, net, work)
+    assert check.errors(Cpu, net, options)["gradients"] < check.LIMITS["gradients"] / 2
+    assert "gradients" in check.fault(Wrong, net, options)
     torch.testing.assert_close(net.state_dict(), before, atol=0, rtol=0)
     assert torch.equal(generator, torch.get_rng_state())
 
@@ -74,7 +78,11 @@ def test_the_scripts_choose_the_fast_back_end(capsys):
     train(**TRAIN)
     assert "fast path" not in capsys.readouterr().out
     assert (
-        type(backends.choose(toy_supernet(NB201, 2), Work(CPU, (3, 8, 8), gene_shape=(6, 5))))
+        type(
+            backends.choose(
+                toy_supernet(NB201, 2), BackendOptions(CPU, (3, 8, 8), gene_shape=(6, 5))
+            )
+        )
         is Cpu
     )
 
@@ -83,7 +91,7 @@ def test_the_scripts_choose_the_fast_back_end(capsys):
 def _as_on_a_gpu(monkeypatch):
     """Whole images. Of the check's batches only the last is compared, so that one is enough."""
     monkeypatch.setattr(check, "_smaller", lambda images: images)
-    monkeypatch.setattr(check, "_noise", lambda work, _, right=check._noise: right(work, 3))
+    monkeypatch.setattr(check, "_noise", lambda options, _, right=check._noise: right(options, 3))
     monkeypatch.setattr(Cuda, "calls_to_replay", 1)
     torch.backends.cuda.matmul.allow_tf32 = True  # as in NVIDIA's containers
     with Arithmetic():
@@ -91,6 +99,7 @@ def _as_on_a_gpu(monkeypatch):
     torch.backends.cuda.matmul.allow_tf32 = False
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_an_old_gpu")
 @pytest.mark.usefixtures("_as_on_a_gpu")
 @pytest.mark.parametrize(
@@ -99,26 +108,27 @@ def _as_on_a_gpu(monkeypatch):
 )
 def test_the_check_accepts_the_default_supernets(space, depth, seed, dtype):
     torch.manual_seed(utils.mix_seed(seed))
-    work = Work(CPU, (3, 32, 32), dtype, gene_shape=space.gene_shape)
-    assert check.fault(Cuda, space.supernet(16, 10, depth), work) is None
+    options = BackendOptions(CPU, (3, 32, 32), dtype, gene_shape=space.gene_shape)
+    assert check.fault(Cuda, space.supernet(16, 10, depth), options) is None
     assert torch.backends.cuda.matmul.allow_tf32
 
 
 NEW_SETTING = """
 import torch, backends
 from runtime import spaces
-from runtime.training import Work
+from runtime.backend import BackendOptions
 root = torch.backends
 owners = root, root.cudnn, root.cudnn.conv, root.cuda.matmul, root.mkldnn.conv, root.mkldnn.matmul
 root.fp32_precision = "tf32"
-work = Work(torch.device("cpu"), (3, 8, 8), gene_shape=(6, 5))
-assert type(backends.choose(spaces.NB201.supernet(2, 10, 1), work)) is backends.Cpu
+options = BackendOptions(torch.device("cpu"), (3, 8, 8), gene_shape=(6, 5))
+assert type(backends.choose(spaces.NB201.supernet(2, 10, 1), options)) is backends.Cpu
 assert {owner.fp32_precision for owner in owners} == {"tf32"}
 root.fp32_precision = "ieee"  # the others still follow it
 assert {owner.fp32_precision for owner in owners} == {"ieee"}
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_an_old_gpu")
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="the setting is newer")
 def test_the_check_takes_and_keeps_the_new_tf32_setting():
@@ -133,14 +143,14 @@ def test_the_check_rejects_what_is_wrong_only_in_half_precision(dtype, monkeypat
 
     torch.manual_seed(0)
     monkeypatch.setattr(merged, "_average", average)
-    work = Work(CPU, (3, 8, 8), dtype, gene_shape=NB201.gene_shape)
-    assert "in half precision are off" in check.fault(Cuda, NB201.supernet(8, 10, 1), work)
+    options = BackendOptions(CPU, (3, 8, 8), dtype, gene_shape=NB201.gene_shape)
+    assert "in half precision are off" in check.fault(Cuda, NB201.supernet(8, 10, 1), options)
 
 
 @pytest.mark.usefixtures("_an_old_gpu")
 def test_a_training_is_checked_in_its_own_precision_and_tells_of_skipped_steps(monkeypatch, capsys):
     checked = []
-    monkeypatch.setattr(check, "fault", lambda kind, net, work: checked.append(work.dtype))
+    monkeypatch.setattr(check, "fault", lambda kind, net, options: checked.append(options.dtype))
     scaler = torch.amp.GradScaler
     for scale, warnings in (2.0**40, 1), (1.0, 0):
         monkeypatch.setattr(torch.amp, "GradScaler", lambda *a, s=scale, **k: scaler(*a, s, **k))
@@ -173,6 +183,6 @@ def test_no_finalist_trains_on_a_kind_of_layer_that_is_wrong(monkeypatch, capsys
     monkeypatch.setattr(F, "conv2d", convolve)
     monkeypatch.setattr(train_final.Trainer, "train_epoch", train_epoch)
     own = {"preset": "own", "finalists": 2, "finalist_steps": 1, "max_madds": 0.3, "pop_size": 4}
-    search(**SEARCH | own, start_from=CELL_201)
+    search(**usable(SEARCH | own), start_from=CELL_201)
     assert CELL_201 in cells and not wrong
     assert capsys.readouterr().out.count("using --backend plain") == 1

@@ -5,15 +5,16 @@ import pytest
 import torch
 from torch import nn
 
+import backends
 import genotypes
 import model
 import model_search
 import operations
 from backends import Cpu, Cuda, check, plan
+from runtime.backend import Backend, BackendOptions
 from runtime.spaces import DARTS, NB201
-from runtime.training import Backend, Work
 from stand_ins import Dispatched, pretend_cuda
-from support import CPU, WORK, assert_like_plain, toy_supernet
+from support import CPU, OPTIONS, assert_like_plain, toy_supernet
 from train_search import SearchFlags
 
 spaces = pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
@@ -90,7 +91,7 @@ def test_no_back_end_patches_the_network_or_pads_an_average_pooling(kind, monkey
         (model.Network201(2, 10, 1, genotypes.Genotype201(("avg_pool_3x3",) * 6)), []),
     ):
         before = [(type(module), set(vars(module))) for module in net.modules()]
-        backend = kind(net, WORK)
+        backend = kind(net, OPTIONS)
         with Dispatched() as seen:
             backend(x, *alpha)[0].sum().backward()
         paddings = [args[4] for op, args in seen.calls if "avg_pool2d_backward" in str(op)]
@@ -108,5 +109,7 @@ def test_any_nodes_and_operations(seed, monkeypatch):
     net = space.supernet(8, 10, 3 if seed < 5 else 1)
     assert_like_plain(net, torch.randn(4, 3, 12, 12), 3 * torch.rand(space.gene_shape))
     pretend_cuda(monkeypatch)
-    monkeypatch.setattr(Cuda, "replayed", Cpu.replayed)
-    assert check.fault(Cuda, net, Work(CPU, (3, 8, 8), gene_shape=space.gene_shape)) is None
+    monkeypatch.setattr(Cuda, "replayed", backends.FastBackend.replayed)
+    assert (
+        check.fault(Cuda, net, BackendOptions(CPU, (3, 8, 8), gene_shape=space.gene_shape)) is None
+    )

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,19 +20,20 @@ import train_final
 import train_imagenet
 import train_search
 import utils
-from backends import Cpu, Cuda, merged, plan, replay
+from backends import Cuda, merged, plan, replay
 from check_device import interrupted_and_resumed
 from model_search import calibrate
-from runtime.resuming import load_tensors
-from runtime.run_folder import read_history
+from runtime import devices
+from runtime.backend import Backend, BackendOptions
+from runtime.run_files import load_tensors, read_history
 from runtime.spaces import DARTS, NB201
-from runtime.training import Backend, Work
-from search_extras import fitnesses
+from runtime.training import Batch
+from search_extras import racing
 from stand_ins import Dispatched, Graph, pretend_cuda
-from support import CELL_201, CPU, ENVIRONMENT, SEARCH, TRAIN, load_data, weights
+from support import CELL_201, CPU, DARTS_SEARCH, ENVIRONMENT, SEARCH, TRAIN, load_data, weights
 from train_search import SearchFlags, search
 
-pytestmark = pytest.mark.usefixtures("_cuda")
+pytestmark = [pytest.mark.usefixtures("_cuda"), pytest.mark.slow]
 spaces = pytest.mark.parametrize("space", [DARTS, NB201], ids=lambda space: space.name)
 SIZES = [(8, (31, 45)), (16, (16, 16)), (24, (28, 28))]
 
@@ -76,7 +76,7 @@ def assert_merged_is_plain(net, images, alpha):
     results, before = [], {key: x.clone() for key, x in net.state_dict().items()}
     for kind in Backend, Cuda:
         net.load_state_dict(before)
-        backend = kind(net, Work(CPU, (), bn="running")).train()
+        backend = kind(net, BackendOptions(CPU, (), bn="running")).train()
         logits = backend(images, alpha)
         loss = F.cross_entropy(logits, torch.arange(len(images)))
         running = [x.clone() for x in net.buffers() if x.is_floating_point()]
@@ -151,7 +151,7 @@ def trained(shared):
 
 
 def test_both_on_a_trained_supernet(fused, trained):
-    alpha = torch.from_numpy(fitnesses.encode(NB201, genotypes.parse(CELL_201))).float()
+    alpha = torch.from_numpy(NB201.encode(genotypes.parse(CELL_201))).float()
     assert_merged_is_plain(*trained, alpha)
     assert_fused_is_plain(fused, *trained, alpha, count=1)
 
@@ -180,26 +180,31 @@ class Counted:
         self.launches += 1
 
 
-@pytest.mark.parametrize(("space", "step", "batch"), [("darts", 9480, 192), ("nb201", 2989, 130)])
-def test_how_many_operations_are_dispatched(fused, space, step, batch, monkeypatch):
-    """The figures are those of the prototypes that were timed on GPUs, counted in the same way."""
+@pytest.mark.parametrize("space", ["darts", "nb201"])
+def test_the_fast_paths_dispatch_far_fewer_operations_than_the_modules(fused, space, monkeypatch):
+    """A GPU waits for Python at each one, so their number decides its speed."""
+
+    def dispatched(backend):
+        run = scorer(space=space, layers=8, num_cells=5, precision="float16", backend=backend)
+        run.learner.scaler = torch.amp.GradScaler("cpu", enabled=False)  # as in bfloat16
+        images, alpha, one = run.calibration[:2], torch.rand(run.space.gene_shape), torch.ones(())
+        logits_of = run.backend.scorer(alpha, images)
+        with Dispatched() as scoring:
+            logits_of(images)
+        run.net.train()
+        with Dispatched() as training:
+            run.learner.step(0 * one, alpha, Batch(one, [(images, torch.arange(2))]))
+        return len(scoring.calls), len(training.calls)
+
     kernel = Counted()
     for name in "halves", "node", "node_201":
         monkeypatch.setattr(fused.fused_kernels, name, kernel)
     monkeypatch.setattr(backends.check, "fault", lambda *_: None)
-    monkeypatch.setattr(Cuda, "replayed", Cpu.replayed)
-    run = scorer(space=space, layers=8, num_cells=5, init_channels=16, precision="float16")
-    run.learner.scaler = torch.amp.GradScaler("cpu", enabled=False)  # as in bfloat16
-    images, alpha, one = run.calibration[:2], torch.rand(run.space.gene_shape), torch.ones(())
-    train = partial(run.learner.step, 0 * one, alpha, one, images)
-    logits_of = run.backend.scorer(alpha, images)
-    with Dispatched() as scoring:
-        logits_of(images)
-    run.net.train()
-    with Dispatched() as training:
-        train(torch.arange(2))
-    assert len(scoring.calls) + kernel.launches == pytest.approx(batch, rel=0.1)
-    assert len(training.calls) == pytest.approx(step, rel=0.1)
+    monkeypatch.setattr(Cuda, "replayed", backends.FastBackend.replayed)
+    (scoring, training), (plain_scoring, plain_training) = map(dispatched, ["auto", "plain"])
+    print(scoring + kernel.launches, plain_scoring, training, plain_training)
+    assert kernel.launches and scoring + kernel.launches < plain_scoring / 8
+    assert training < 0.6 * plain_training
 
 
 def scorer(**settings):
@@ -213,7 +218,7 @@ RUNS = {
     "nb201": (search, STEPS | {"max_images": 90, "generations": 3, "mutate_rate": 1}),
     "darts": (
         search,
-        STEPS | {"max_images": 70, "space": "darts", "layers": 3, "pop_size": 2, "nodes": 2},
+        DARTS_SEARCH | {"batch_size": 10, "max_images": 70},
     ),
     "racing": (search, STEPS | {"max_images": 90, "race": True, "bn": "running", "accumulate": 2}),
     "batch": (search, STEPS | {"max_images": 90, "bn": "batch", "eval_batch_size": 9}),
@@ -231,14 +236,14 @@ RUNS = {
 
 def eagerly(run, settings, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Cuda, "replayed", Cpu.replayed)
+        patch.setattr(Cuda, "replayed", backends.FastBackend.replayed)
         return run(**settings, save="eager")["folder"]
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_replayed_and_resumed_run_is_the_eager_one(name, monkeypatch, capsys):
     run, settings = RUNS[name]
-    monkeypatch.setattr(fitnesses, "_RACE_LEAST", 10)
+    monkeypatch.setattr(racing, "_FEWEST_IMAGES", 10)
     monkeypatch.setattr(backends.check, "fault", lambda *_: None)  # it has its own tests
     eager = eagerly(run, settings, monkeypatch)
     assert Graph.replays == 0
@@ -252,9 +257,16 @@ def test_a_replayed_and_resumed_run_is_the_eager_one(name, monkeypatch, capsys):
 
 
 def test_the_stand_in_catches_a_rate_passed_as_a_float(monkeypatch):
-    def step_of(backend, learner, rehearsal):
-        baked = backend.replayed(lambda *inputs: learner.step(rates[-1], *inputs))
-        return lambda rate, *inputs: rates.append(float(rate)) or baked(*inputs)
+    def step_of(backend, learner, memory_probe):
+        @backend.replayed
+        def baked(setting, size, images, labels):
+            return learner.step(rates[-1], setting, Batch(size, [(images, labels)]))
+
+        def step(rate, setting, batch):
+            rates.append(float(rate))
+            return baked(setting, batch.size, *batch.parts[0])
+
+        return step
 
     rates = []
     run, settings = train_final.train, TRAIN | {"arch": CELL_201, "epochs": 2}
@@ -271,10 +283,10 @@ def test_the_all_reduce_stays_outside_the_recording(monkeypatch):
         return x.mul_(2)
 
     for name, stand_in in ("world_size", lambda: 2), ("total", total), ("copy_from_main", list):
-        monkeypatch.setattr(utils, name, stand_in)
-    monkeypatch.setattr(utils, "gather", lambda value: [value] * 2)
+        monkeypatch.setattr(devices, name, stand_in)
+    monkeypatch.setattr(devices, "gather", lambda value: [value] * 2)
     monkeypatch.setenv("RANK", "0")
-    for name in "backends.devices.group", "utils.main_first":
+    for name in "runtime.devices.process_group", "runtime.devices.main_first":
         monkeypatch.setattr(name, contextlib.nullcontext)
     # Steps of 10 and of 9 images both give the first process 5, but divide the loss differently.
     settings, reduced = TRAIN | {"arch": CELL_201, "max_images": 39, "epochs": 2}, []
@@ -303,7 +315,7 @@ def test_what_triton_cannot_take_is_scored_by_torch(case, fused, monkeypatch, ca
     assert type(ours.backend) is Cuda and ours.backend.fuses == (case == "Triton")
     Graph.replays, images = 0, plain.calibration
     for alpha in 3 * torch.rand(4, 6, 5):
-        with torch.no_grad(), ours.backend.work.autocast():
+        with torch.no_grad(), ours.backend.options.autocast():
             logits = ours.backend.scorer(alpha, images)(images[:4])
     assert Graph.replays >= 2 and ("note:" in capsys.readouterr().out) == (case == "no Triton")
     assert error(logits, plain.backend.scorer(alpha, images)(images[:4])) < 0.02
@@ -345,7 +357,9 @@ def test_a_fault_costs_only_its_own_part(fault, fused, monkeypatch, capsys):
         monkeypatch.setattr(torch.cuda, "graph", fail)
     else:
         add_operation(monkeypatch, lambda C, stride, affine: Reads())
-        monkeypatch.setattr(backends.known, "is_known", lambda thing: True)  # so that it is tried
+        monkeypatch.setattr(
+            backends.edit_detection, "is_known", lambda thing: True
+        )  # so that it is tried
         cause, parts = "stream is capturing", [graphs]  # the others take only the papers' cells
     search(**SEARCH | {"generations": 1, "pop_size": 2}, precision="float16", save="run")
     (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("note"))

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import functools
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -19,7 +20,7 @@ from backends import Cpu, kernels
 from runtime.spaces import DARTS
 from stand_ins import Dispatched
 from support import (
-    WORK,
+    OPTIONS,
     assert_like_plain,
     assert_winograd_like_torch,
     toy_supernet,
@@ -64,7 +65,9 @@ def use_compiler(monkeypatch, command):
 def test_the_kernels_at_every_vector_width(monkeypatch, lanes, options):
     if kernels._library() is None:
         pytest.skip("no C compiler with OpenMP")
-    use_compiler(monkeypatch, f"cc {options}")  # it splits vectors wider than this processor's
+    use_compiler(
+        monkeypatch, f"{os.environ.get('CC', 'cc')} {options}"
+    )  # it splits vectors wider than this processor's
     assert kernels._library().lanes() == lanes
     net = toy_supernet(
         DARTS, 12 if lanes == 16 else 16
@@ -88,7 +91,7 @@ def test_a_network_stays_plain_after_training_on_the_kernels():
     """A C call left in it would neither export nor take float64."""
     torch.manual_seed(0)
     net, x = model.NetworkCIFAR(16, 10, 3, False, genotypes.EvNAS_A), torch.randn(2, 3, 8, 8)
-    Cpu(net, WORK)(x)[0].sum().backward()
+    Cpu(net, OPTIONS)(x)[0].sum().backward()
     with Dispatched() as seen:
         wanted = net.eval()(x)[0]
     convolutions = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d)]
@@ -97,10 +100,14 @@ def test_a_network_stays_plain_after_training_on_the_kernels():
     torch.testing.assert_close(net.double()(x.double())[0].float(), wanted)
 
 
-@pytest.mark.usefixtures("_an_old_gpu")
 def test_the_c_kernels_do_not_depend_on_the_size_of_a_long(monkeypatch):
-    monkeypatch.undo()
-    monkeypatch.setattr(ctypes, "c_long", ctypes.c_int32)  # as on Windows
-    assert ctypes.sizeof(kernels._shape.__wrapped__(torch.Size([1] * 4), (1, 1, 1), 1)) == 80
-    source = re.sub(r"(?s)/\*.*?\*/", "", Path(kernels.__file__).with_suffix(".c").read_text())
-    assert not re.search(r"\blong\b|c_u?long", source + Path(kernels.__file__).read_text())
+    """On Windows a long has 32 bits. Here neither the C code nor its caller may use one."""
+    if kernels._library() is None:
+        pytest.skip("no C compiler with OpenMP")
+    monkeypatch.setattr(ctypes, "c_long", ctypes.c_int32)
+    monkeypatch.setattr(ctypes, "c_ulong", ctypes.c_uint32)
+    monkeypatch.setattr(kernels, "_shape", functools.cache(kernels._shape.__wrapped__))
+    assert_like_plain(toy_supernet(DARTS, 8), torch.randn(3, 3, 8, 8), torch.rand(2, 14, 8))
+    assert_winograd_like_torch(2)
+    for source in Path(kernels.__file__).parent.glob("*.c"):
+        assert "long" not in re.findall(r"\w+", re.sub(r"(?s)/\*.*?\*/", "", source.read_text()))

@@ -6,11 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-import networks
 from backends import Cpu, kernels, winograd
-from networks import pooled
 from runtime.spaces import NB201
-from support import WORK, assert_like_plain, assert_winograd_like_torch, toy_supernet
+from support import OPTIONS, assert_like_plain, assert_winograd_like_torch, toy_supernet
+from whole_networks import recipe, skeletons
 
 pytestmark = pytest.mark.skipif(not kernels.available(), reason="no C compiler with OpenMP")
 
@@ -44,11 +43,11 @@ EDITS = {
 @pytest.mark.parametrize("edit", [None, *EDITS])
 def test_an_edited_block_runs_as_it_is_written(edit, calls):
     torch.manual_seed(0)
-    net = pooled.Network(networks.CONVOLUTION, "plain", "mean", (8, 1), (3, 5))
+    net = skeletons.Network(recipe.CONVOLUTION, "plain", "mean", (8, 1), (3, 5))
     EDITS.get(edit, id)(net.layers[1])
     x = torch.randn(16, 3, 16, 16)
     wanted = copy.deepcopy(net)(x)[0]
-    torch.testing.assert_close(Cpu(net, WORK)(x)[0], wanted, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(Cpu(net, OPTIONS)(x)[0], wanted, atol=1e-4, rtol=1e-4)
     assert calls.count("dense") == (3 if edit else 4)  # the last maps are too small
 
 

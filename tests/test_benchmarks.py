@@ -1,6 +1,8 @@
 """Tests of benchmarks/."""
 
+import itertools
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,17 +13,19 @@ import check_device
 import memory
 import model
 import speed
-from search_extras.designs import Designs
+import timings
 from stand_ins import pretend_cuda
 from support import CPU, ROOT, SEARCH
 from train_search import SearchFlags, search
+from whole_networks.designs import Designs
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_an_old_gpu")
 @pytest.mark.parametrize("command", memory.COMMANDS)
 def test_the_default_runs_stay_on_the_device_and_within_the_manuals_memory(command):
     pytest.importorskip("triton")
-    manual = (ROOT / "docs/speed.md").read_text("utf-8")
+    manual = (ROOT / "docs/measurements.md").read_text("utf-8")
     stated = float(re.search(rf"\| `{command}` \| ([\d.]+)", manual)[1])
     needed, faults = memory.trace(command)
     assert not faults and 0.8 * stated < needed <= stated
@@ -41,6 +45,7 @@ def run_check(monkeypatch, *arguments):
     check_device.main()
 
 
+@pytest.mark.slow
 def test_the_device_check_passes_on_the_cuda_back_end(monkeypatch, capsys):
     pretend_cuda(monkeypatch)
     steps, quick = check_device.steps, ("average pooling", "NAS-Bench-201 supernet", "EvNAS_A")
@@ -91,9 +96,23 @@ def test_the_baselines_own_network_is_the_presets_default():
     assert model.sizes(theirs, (3, 32, 32)) == model.sizes(ours, (3, 32, 32))
 
 
-def test_the_loaders_timing_runs(capsys):
-    speed.loader(speed.Setup(torch.device("cpu"), toy=True))
-    assert re.search(r"loader, 64x48 .* baseline [1-9].* evnas [1-9]", capsys.readouterr().out)
+def test_the_loaders_timing_reads_every_image_in_each_pass(monkeypatch):
+    """By this clock a pass takes a second, so both rates are the number of training images."""
+
+    def counting(loader, original=torch.utils.data.DataLoader.__iter__):
+        for images, labels in original(loader):
+            shapes.append(tuple(images.shape))
+            yield images, labels
+
+    shapes, clock = [], itertools.count()
+    Path("set").mkdir()
+    timings.write_jpegs("set", 6, (64, 48))
+    monkeypatch.setattr("timings.time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    monkeypatch.setattr(torch.utils.data.DataLoader, "__iter__", counting)
+    for ours in False, True:
+        shapes.clear()
+        rates = timings.loader_rates(speed.Setup(CPU, toy=True), "set", ours)
+        assert rates.tolist() == [6] * 3 and shapes == [(6, 3, 224, 224)] * 4
 
 
 def test_a_replayed_race(monkeypatch, capsys):

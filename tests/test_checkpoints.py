@@ -17,7 +17,7 @@ import evaluate
 import genotypes
 import model
 from runtime.batches import normalise
-from runtime.resuming import load_tensors
+from runtime.run_files import load_tensors
 from support import ROOT, SEARCH, TRAIN, refusal, weights
 from train_final import train
 from train_search import search

@@ -13,12 +13,12 @@ from PIL import Image
 import checkpoints
 import evaluate
 from loading import image_files, splitting
-from runtime.datasets import Use
-from runtime.flags import DataFlags, RunFlags
+from runtime.datasets import DataRequest
 from support import (
     CELL_201,
     CPU,
     TRAIN,
+    ImageRunFlags,
     image_folder,
     load_data,
     refusal,
@@ -55,7 +55,7 @@ def test_class_figures_are_those_counted_from_predictions(capsys):
 
 def test_trained_images_are_never_tested_on_and_new_ones_all_are():
     def split(name):
-        found = splitting.open_splits(DataFlags(dataset="set"), Use())
+        found = splitting.open_splits(ImageRunFlags(dataset="set"), DataRequest())[0]
         return set(image_files.paths(found.splits[name]))
 
     image_folder("set", "abc", 30)
@@ -79,7 +79,7 @@ def test_trained_images_are_never_tested_on_and_new_ones_all_are():
 def test_one_scale_for_training_testing_and_predicting(kind):
     x, y = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3)), np.arange(12) % 2
     np.savez("set.npz", x_train=x.astype(kind), y_train=y, x_test=x[:, ::-1] * 1.0, y_test=y)
-    splits = load_data(RunFlags(dataset="set.npz"), CPU, "darts").splits
+    splits = load_data(ImageRunFlags(dataset="set.npz"), CPU, "darts").splits
     assert torch.equal(splits["test"].pixels.flip(2), splits["train"].pixels)
     train(**SMALL | {"dataset": "set.npz"}, save="run")
     wanted = (net := checkpoints.load("run")).probabilities(x.astype(np.uint8))

@@ -16,7 +16,7 @@ import train_final
 import train_search
 import utils
 import visualize
-from experiments import comparison, ranking, searches, series
+from experiments import comparison, plans, ranking, results, searches
 from support import (
     CELL_201,
     ROOT,
@@ -129,7 +129,7 @@ def test_a_demo_reduces_the_trainings_too(monkeypatch):
 
 @pytest.mark.usefixtures("_unchecked")
 def test_a_csv_row_for_each_run():
-    settings = ["--settings", "--decode none", "--pop_size 4", "--preset", "fast"]
+    settings = ["--settings", "--decode none", "--pop_size 4"]
     experiment.main(["custom", *settings, *TOY, "--seeds", "3", "5", "--save", "e"])
     with Path("e/runs.csv").open() as file:
         runs = list(csv.DictReader(file))
@@ -145,7 +145,7 @@ def test_a_csv_row_for_each_run():
 def test_quoted_settings():
     assert "use --seeds" in refusal(experiment.main, "custom", "--settings", "--seed 1", "--seed 2")
     assert "quote open" in refusal(experiment.main, "custom", "--settings", "--dataset Bob's")
-    found = series.quoted_flags(SearchFlags, r'''--dataset C:\new\#1 --data "D:\Bob's a"''', "")
+    found = plans.quoted_flags(SearchFlags, r'''--dataset C:\new\#1 --data "D:\Bob's a"''', "")
     assert found == {"dataset": r"C:\new\#1", "data": r"D:\Bob's a"}
 
 
@@ -224,7 +224,7 @@ def test_the_noise_is_that_of_students_test(seeds):
 def test_users_text_stays_text():
     visualize.draw_comparison({r"$\broken{$": [[1, 2]], "_b": [[2, 1]]}, "$y$", "c.svg")
     assert r"$\broken{$" in Path("c.svg").read_text() and "_b" in Path("c.svg").read_text()
-    assert r"| a\|\<b\> |" in series.tabulate({"a|<b>": [{"x": 1}]})
+    assert r"| a\|\<b\> |" in results.tabulate({"a|<b>": [{"x": 1}]})
 
 
 ONE_GENERATION = words(SEARCH | {"generations": 1, "max_images": 20})
@@ -296,7 +296,9 @@ def test_a_curve_ends_on_the_cell_that_the_search_returns():
 @pytest.mark.usefixtures("_unchecked")
 def test_a_lone_flag_stays_a_row():
     texts = ["--mutate_rate 0", "--no_crossover", "--no_cutout"]
-    experiment.main(["custom", "--settings", *texts, *FAST, "--nesterov", "--save", "e"])
+    experiment.main(
+        ["custom", "--settings", *texts, *TOY, "--seeds", "0", "--nesterov", "--save", "e"]
+    )
     configs = map(utils.read_json, sorted(Path("e").glob("*/seed0/config.json")))
     found = [(x["mutate_rate"], x["no_crossover"], x["cutout"]) for x in configs]
     assert found == [(0, False, True), (0.1, True, True), (0.1, False, False)]
@@ -308,7 +310,6 @@ def test_results_of_other_code_are_refused_or_marked(monkeypatch):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, "code")
     monkeypatch.setattr(utils, "__file__", str(Path("code/utils.py").resolve()))
-    monkeypatch.setattr(utils, "has", lambda extension: True)
     command, edited = ["custom", "--settings", "", *FAST, "--save", "e"], Path("code/evolution.py")
     experiment.main(command)
     edited.write_text(edited.read_text().replace("Redraw each", "Draw anew each") + "# more\n")
@@ -344,12 +345,16 @@ def test_ranking_compares_ways_to_train(table):
     [
         ("--seeds 1", "name one of nb201"),
         ("custom", "custom needs --settings"),
-        ("nb201 --settings --race", "only custom, ranking and benchmark take --settings"),
+        ("nb201 --settings --race", "nb201 does not take --settings, which is for custom"),
         ("compare", "compare needs --arch"),
-        ("nb201 --arch ResNet", "only compare takes"),
-        ("nb201 --params 1", "only compare takes"),
+        ("nb201 --arch ResNet", "--arch, which is for compare"),
+        ("nb201 --params 1", "--params, which is for compare"),
         ("compare --arch ResNet --params 0", "--params must be above 0"),
         ("compare --arch ResNet --params nan", "--params must be above 0"),
+        ("sweep_k --sample 9", "--sample, which is for ranking"),
+        ("sweep_k --preset fast", "--decode_k would have no effect"),
+        ("evnas_ablations --knn 3", "--knn would have no effect"),
+        ("--resume nowhere", "holds no experiment"),
         ("nb201 --seed=1", "use --seeds"),
         ("nb201 --seeds 0 -1", "--seeds must be at least 0, not -1"),
         ("evnas_protocol --repeats 0", "--repeats must be at least 1, not 0"),
@@ -359,3 +364,26 @@ def test_ranking_compares_ways_to_train(table):
 def test_a_bad_command_is_refused_by_its_own_fault(command, cause):
     assert cause in refusal(experiment.main, *command.split())
     assert not Path("runs").exists()
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_a_common_flag_goes_to_the_rows_that_can_use_it():
+    experiment.main(
+        ["custom", "--settings", "", "--algo nevonas", *FAST, "--knn", "2", "--save", "e"]
+    )
+    configs = map(utils.read_json, sorted(Path("e").glob("*/seed0/config.json")))
+    assert [config["knn"] for config in configs] == [5, 2]
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_the_stored_plan_resumes_from_any_directory_and_cannot_be_changed(table, monkeypatch):
+    shutil.copy(table, "t.csv")
+    relative = ["--dataset", image_folder("set"), "--table", "t.csv", "--save", "e"]
+    experiment.main(["custom", "--settings", "", *FAST, *relative])
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    experiment.main(["--resume", "../e", "--backend", "plain", "--seeds", "1"])
+    assert all("cifar10_test" in run for run in rows("../e")["defaults"])
+    assert utils.read_json(Path("../e/1-defaults/seed1/config.json"))["backend"] == "plain"
+    assert "cannot take --pop_size" in refusal(experiment.main, "--resume", "../e", "--pop_size", 9)
+    assert not list(Path().iterdir())

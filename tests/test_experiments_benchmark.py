@@ -9,6 +9,7 @@ import pytest
 import experiment
 import genotypes
 import utils
+from experiments import benchmark
 from support import refusal, write_table_of_cells
 from train_search import search
 
@@ -20,7 +21,8 @@ def test_each_row_is_the_search_that_its_flags_give():
     valid, test = write_table_of_cells("t.csv")
     experiment.main("benchmark --table t.csv --seeds 4 9 --max_queries 25 --save b".split())
     files = {"table.md", "table.csv", "table.tex", "runs.csv", "results.json", "regret1.png"}
-    assert {path.name for path in Path("b").iterdir()} == files
+    files.add("experiment.json")
+    assert {path.name for path in Path("b").iterdir() if path.is_file()} == files
     with open("b/runs.csv", encoding="utf-8") as file:
         runs = list(csv.DictReader(file))
     assert [run["label"] for run in runs[::2]] == ALGORITHMS
@@ -40,7 +42,36 @@ def test_each_row_is_the_search_that_its_flags_give():
     )
     assert curves.shape == (2, 25) and (np.diff(curves) <= 0).all() and [*curves[:, -1]] == regrets
     again = refusal(experiment.main, *"benchmark --table t.csv --save b".split())
-    assert "already holds results" in again
+    assert "holds another experiment" in again
+
+
+def test_a_stopped_benchmark_resumes_and_repeats_no_search(monkeypatch):
+    def picks(flags, table, original=benchmark.picks):
+        calls.append((flags.algo, flags.seed))
+        if len(calls) == 5:
+            raise KeyboardInterrupt
+        return original(flags, table)
+
+    calls = []
+    write_table_of_cells("t.csv")
+    command = "benchmark --table t.csv --repeats 3 --max_queries 9 --algos evnas random".split()
+    experiment.main([*command, "--save", "whole"])
+    monkeypatch.setattr(benchmark, "picks", picks)
+    with pytest.raises(SystemExit):
+        experiment.main([*command, "--save", "cut"])
+    experiment.main(["--resume", "cut"])
+    assert calls[4:] == [("random", 1), ("random", 1), ("random", 2)]
+    assert Path("cut/runs.csv").read_text() == Path("whole/runs.csv").read_text()
+    experiment.main(["--resume", "cut", "--repeats", "4"])
+    assert calls[7:] == [("evnas", 3), ("random", 3)]
+
+
+def test_results_without_a_plan_are_not_overwritten():
+    write_table_of_cells("t.csv")
+    Path("old").mkdir()
+    Path("old/results.json").write_text("{}")
+    command = "benchmark --table t.csv --save old".split()
+    assert "already holds results" in refusal(experiment.main, *command)
 
 
 def test_rows_of_ones_own_stay_text():

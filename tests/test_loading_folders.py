@@ -10,8 +10,7 @@ from PIL import Image
 from torchvision import datasets
 
 import train_final
-from runtime.flags import RunFlags
-from support import CPU, image_folder, load_data, refusal
+from support import CPU, ImageRunFlags, image_folder, load_data, refusal
 
 SPELLINGS = [
     {"train": "train", "val": "val", "test": "test"},
@@ -22,7 +21,7 @@ SPELLINGS = [
 
 
 def load(dataset="set", **settings):
-    return load_data(RunFlags(dataset=dataset, **settings), CPU, "darts")
+    return load_data(ImageRunFlags(dataset=dataset, **settings), CPU, "darts")
 
 
 def save(path, pixels=None):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from runtime import testing
+from runtime import intervals
 from support import loaded_set, noise_images, save_noise, write_table
 from utils import UserError
 
@@ -94,7 +94,8 @@ def test_unusable_groups_are_refused_with_the_way_out(write, cause):
 
 
 @pytest.mark.parametrize(
-    ("groups", "cause"), [("site", "no such"), (r"Q(\d)", "does not match"), ("(", "no regular")]
+    ("groups", "cause"),
+    [("site", "no such"), (r"Q(\d)", "does not match"), ("(", "not a valid regular")],
 )
 def test_groups_that_are_not_there(groups, cause):
     in_names("{label}/P{patient}_{n}.png")()
@@ -109,6 +110,6 @@ def test_the_interval_over_groups_holds_the_true_accuracy_and_a_plain_one_does_n
     for _ in range(400):
         hits = rng.random(count * size) < np.repeat(rng.beta(1.6, 0.4, count), size)
         for n, among in enumerate([groups, np.full(len(groups), "")]):
-            low, high = testing.interval(hits, among, ones)
+            low, high = intervals.wilson(hits, among, ones)
             covered[n] += (low <= 80 <= high) / 400
     assert 0.92 < covered[0] < 0.995 and covered[1] < covered[0] - 0.02

@@ -16,7 +16,7 @@ import utils
 from loading import image_files, image_stream
 from runtime import batches
 from runtime.batches import Augmentation
-from runtime.datasets import Use
+from runtime.datasets import DataRequest
 from support import CPU, TRAIN, weights
 from train_imagenet import ImageNetFlags
 
@@ -34,7 +34,7 @@ def photographs(size=(200, 120), **options):
 def load(workers=0, **settings):
     flags = ImageNetFlags.resolve({"dataset": "set", "image_size": 16} | settings)
     flags.workers = workers
-    return flags.load_data(CPU, Use())
+    return flags.load_data(CPU, DataRequest())
 
 
 def one_pass(split, augmentation):

@@ -11,7 +11,7 @@ import evaluate
 import train_final
 import train_imagenet
 from loading import image_files, leaks
-from runtime.datasets import Use
+from runtime.datasets import DataRequest
 from support import (
     CPU,
     TRAIN,
@@ -57,7 +57,7 @@ def test_units_stay_whole_and_every_class_keeps_training_images(seed):
 def test_copies_stay_on_one_side_of_every_drawn_split():
     for n in range(60):
         save_noise(f"{n % 2}/IMG_{n}.png", f"{n % 2}/IMG_{n} (1).png", seed=n)
-    streamed = ImageNetFlags(dataset="set", image_size=8, workers=0).load_data(CPU, Use())
+    streamed = ImageNetFlags(dataset="set", image_size=8, workers=0).load_data(CPU, DataRequest())
     for data in loaded_set(), loaded_set(0.5), streamed:
         assert len(sides(data, Path.read_bytes)["test"]) == 12
     assert split_sizes(loaded_set(0.5)) == {"train": 48, "val": 48}
@@ -101,7 +101,9 @@ def test_copies_leave_a_users_own_test_split_and_are_never_tested_on(script, var
     save_twice("set/train", "set/test", variant, range(20))
     settings = TRAIN | {"dataset": "set", "max_images": None, "auxiliary": False}
     settings |= {"workers": 0} if script is train_imagenet else {"arch": "ResNet"}
-    with pytest.raises(UserError, match="all of the test images are copies of training images"):
+    with pytest.raises(
+        UserError, match="all of the test images are near-duplicates of training images"
+    ):
         script.train(**settings)
     save_noise("test/0/new.png", "test/1/new.png")
     script.train(**settings, save="run")

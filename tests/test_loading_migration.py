@@ -1,5 +1,8 @@
 """Tests of loading/migration.py, on run folders that the releases wrote elsewhere."""
 
+import functools
+import io
+import lzma
 import shutil
 import tarfile
 from pathlib import Path
@@ -14,7 +17,7 @@ import train_final
 import train_imagenet
 import train_search
 import utils
-from runtime.run_folder import read_history
+from runtime.run_files import FORMAT, read_history
 from support import ROOT, nearly, populations, refusal, snapshot, stored_splits, weights
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -24,11 +27,17 @@ TRAININGS = {"final": "images", "arrays": "arrays.npz", "imagenet": "images"}
 SINCE_0_3 = {"groups": "patients", "copies": "patients", "tuned": "renamed", "shapes": "shapes"}
 SINCE_0_3 |= {"listed": "listed", "listed_as_0_2": "listed", "split_as_0_1": "images"}
 SINCE_0_3 |= {"messy": "messy", "targets": "targets"}
+SINCE_0_4 = {"groups": "patients", "tuned": "renamed", "of_front": "images"}
 
 
-@pytest.fixture(params=["d37fe01", "98ccb68", "c8083a0"])
+@functools.cache
+def decompressed(commit):
+    return lzma.decompress((ROOT / f"tests/data/runs_{commit}.tar.xz").read_bytes())
+
+
+@pytest.fixture(params=["d37fe01", "98ccb68", "c8083a0", "d54b25d"])
 def release(request):
-    with tarfile.open(ROOT / f"tests/data/runs_{request.param}.tar.xz") as archive:
+    with tarfile.open(fileobj=io.BytesIO(decompressed(request.param))) as archive:
         archive.extractall(filter="data")
     return request.param
 
@@ -41,7 +50,7 @@ def trainings(state, name="own"):
     return torch.load(f"{state}/{name}/checkpoint.pt")["trainings"]
 
 
-@only("98ccb68", "c8083a0")
+@only("98ccb68", "c8083a0", "d54b25d")
 @pytest.mark.parametrize("state", ["stopped", "finished"])
 def test_a_search_among_or_after_its_finalists(state, release):
     wanted = utils.read_json(Path("finished/own/result.json"))
@@ -91,13 +100,46 @@ def test_trainings_with_groups_copies_tables_and_inherited_rules(name, release):
     assert_opens_resumes_and_tests_as_before(name, SINCE_0_3[name])
 
 
+@only("d54b25d")
+@pytest.mark.parametrize("name", SINCE_0_4)
+def test_trainings_with_groups_and_from_other_runs(name, release):
+    assert_opens_resumes_and_tests_as_before(name, SINCE_0_4[name])
+
+
+@only("d54b25d")
+@pytest.mark.parametrize("name", ["own", "networks", "front", "queries"])
+def test_a_stopped_search_ends_with_the_result_of_the_unbroken_one(name, release):
+    wanted = utils.read_json(Path("finished", name, "result.json"))
+    table = {"table": "table.csv"} if name == "queries" else {}
+    assert (
+        train_search.search("images", resume=f"finished/{name}", **table).items() > wanted.items()
+    )
+    result = train_search.search("images", resume=f"stopped/{name}", **table)
+    for key in wanted.keys() - {"format", "verdict"}:
+        assert result[key] == nearly(wanted[key]), key
+    assert populations(f"stopped/{name}") == nearly(populations(f"finished/{name}"))
+
+
+@only("d54b25d")
+@pytest.mark.parametrize("state", STATES)
+@pytest.mark.parametrize(("name", "figure"), [("custom", "fitness"), ("compare", "test top1")])
+def test_experiments_of_finalists_and_of_trainings(name, figure, state, release):
+    wanted = utils.read_json(Path("finished", name, "results.json"))["rows"]
+    for _ in range(2):  # the second time, from the plan in today's format
+        experiment.main(["--resume", f"{state}/{name}"])
+        rows = utils.read_json(Path(state, name, "results.json"))["rows"]
+        assert {x: rows[x][0][figure] for x in rows} == nearly(
+            {x: wanted[x][0][figure] for x in wanted}
+        )
+
+
 def assert_opens_resumes_and_tests_as_before(name, dataset):
     script, before = train_imagenet if name == "imagenet" else train_final, snapshot("finished")
     top1 = utils.read_json(Path("finished", name, "result.json"))["top1"]
     assert evaluate.evaluate(weights=f"finished/{name}", dataset=dataset, workers=0)["top1"] == top1
     assert snapshot("finished") == before  # only a resumed run is written again
     assert script.train(resume=f"finished/{name}", dataset=dataset)["top1"] == top1
-    assert utils.read_json(Path("finished", name, "config.json"))["format"] == 2
+    assert utils.read_json(Path("finished", name, "config.json"))["format"] == FORMAT
     again = evaluate.evaluate(weights=f"finished/{name}", dataset=dataset, workers=0)
     assert again["top1"] == top1
     assert sum(map(sum, again["confusion"])) == len(stored_splits(f"finished/{name}")["test"])

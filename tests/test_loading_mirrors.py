@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import train_final
-from runtime.batches import Augmentation, Spec, Split
+from runtime.batches import Augmentation, InputSpec, TensorSplit
 from support import CPU, TRAIN, loaded, noise_images, npz, refusal
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -52,9 +52,9 @@ def test_it_does_not_mirror_where_it_cannot_tell():
 
 
 def test_a_choice_can_be_forced_and_is_stored_and_used(monkeypatch):
-    used, batches = [], Split.batches
+    used, batches = [], TensorSplit.batches
     monkeypatch.setattr(
-        Split, "batches", lambda *x: used.extend(one.mirrors for one in x[2:]) or batches(*x)
+        TensorSplit, "batches", lambda *x: used.extend(one.mirrors for one in x[2:]) or batches(*x)
     )
     own = TRAIN | {"arch": "ResNet", "dataset": signs([left_right]), "max_images": None}
     train_final.train(**own, save="run")
@@ -68,10 +68,10 @@ def test_a_choice_can_be_forced_and_is_stored_and_used(monkeypatch):
 
 
 def test_three_mirrorings_give_all_eight_views():
-    image, spec = torch.arange(4.0).view(1, 1, 2, 2), Spec([], (1, 2, 2), [0], [1])
+    image, spec = torch.arange(4.0).view(1, 1, 2, 2), InputSpec([], (1, 2, 2), [0], [1])
     every_way = Augmentation(["left-right", "up-down", "diagonal"], 0, crop=False)
     x, _ = next(
-        Split(image, torch.zeros(1), spec, CPU).batches([torch.zeros(200).long()], every_way)
+        TensorSplit(image, torch.zeros(1), spec, CPU).batches([torch.zeros(200).long()], every_way)
     )
     turns = [y.rot90(k, (2, 3)) for y in (image, image.flip(3)) for k in range(4)]
     assert torch.equal(x.unique(dim=0), torch.cat(turns).unique(dim=0))

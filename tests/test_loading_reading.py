@@ -13,7 +13,7 @@ import train_final
 import train_imagenet
 import train_search
 from loading import catalogs, decoding, image_files, tree
-from support import SEARCH, TRAIN, image_folder, loaded, noise_images, npz, refusal
+from support import SEARCH, TRAIN, image_folder, loaded, noise_images, npz, refusal, usable
 
 OWN_SETS = {  # how to make it, and the classes and shape it must give
     "grey": (lambda: image_folder("set", shape=(28, 28)), 2, (1, 28, 28)),
@@ -38,7 +38,7 @@ def test_search_train_and_evaluate_on_own_data(name, space, request):
         own |= {"dataset": folder, "image_size": 64, "max_images": 20}
     small = {"space": space, "generations": 1, "pop_size": 2}
     small["batch_size"] = 128 if classes == 300 else 2
-    found = train_search.search(**SEARCH | own | small, save="search")
+    found = train_search.search(**usable(SEARCH | own | small), save="search")
     trained = train_final.train(**TRAIN | own, arch="search", save="run")
     assert trained["genotype"] == found["genotype"]
     assert evaluate.evaluate(weights="run")["top1"] == trained["top1"]

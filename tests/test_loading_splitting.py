@@ -91,7 +91,7 @@ def test_a_resumed_run_keeps_to_its_images_whatever_is_added_or_drawn_today(monk
     ("change", "cause"),
     [
         (lambda: Path("set/a/3.png").unlink(), "a/3.png is missing"),
-        (lambda: shutil.copy("set/b/0.png", "set/a/3.png"), "a/3.png is another"),
+        (lambda: shutil.copy("set/b/0.png", "set/a/3.png"), "a/3.png has other content"),
         (lambda: Path("run/splits.csv").write_text("split\ntrain\n"), "is not as the run wrote it"),
     ],
 )

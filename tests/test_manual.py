@@ -14,11 +14,12 @@ import genotypes
 import model_search
 import operations
 import train_search
-from support import ROOT, SEARCH, TRAIN, image_folder, words, write_table_of_cells
+from support import ROOT, SEARCH, TRAIN, image_folder, usable, words, write_table_of_cells
 from utils import read_json
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EARLIER_EXAMPLES = ROOT / "tests/data/examples_of_earlier_manuals.md"
 
 
 def blocks(page, language):
@@ -46,7 +47,7 @@ def run_examples(page):
 
 
 def test_the_examples_that_only_an_earlier_manual_has(capsys):
-    names = run_examples(ROOT / "tests/data/examples_of_0_1.md")
+    names = run_examples(EARLIER_EXAMPLES)
     assert capsys.readouterr().out.partition("reduce")[0].count("dil_conv_3x3") >= 7
     assert "conv_5x5" in read_json(Path(names["found"]["folder"], "config.json"))["primitives"]
 
@@ -65,7 +66,7 @@ def test_the_researchers_page(monkeypatch, capsys):
     monkeypatch.setattr(train_search, "Supernet", train_search.Supernet)
     monkeypatch.setattr(evolution, "ALGORITHMS", evolution.ALGORITHMS.copy())
     names = run_examples(ROOT / "docs/research.md")
-    assert names["power"] == 2 and "as it is written: MixedOp" in capsys.readouterr().out
+    assert names["power"] == 2 and "any fast version: MixedOp" in capsys.readouterr().out
     assert "cifar10_valid: cooling | 3 |" in Path("runs/benchmark/table.md").read_text("utf-8")
 
 
@@ -74,44 +75,89 @@ def at_toy_size(script, arguments):
     if "--gpu" in arguments:
         del arguments[(n := arguments.index("--gpu")) : n + 2]
     training = TRAIN | {"max_images": 10}
-    search = SEARCH | {"generations": 1, "pop_size": 2, "max_images": 20, "layers": 3}
-    del search["space"]
     if "my_images" in arguments:
-        del training["dataset"], search["dataset"]
-    if "own" in arguments or "--finalists" in arguments:
-        search |= {"finalists": 2, "finalist_steps": 1, "max_params": 0.02}
-    if arguments[0] == "compare":
-        return [*arguments, *words(training), "--seeds", "0"]
-    if script == "experiment":  # the DARTS space is slow even at toy size, and is tested elsewhere
-        more = ["--seeds", "0", "--repeats", "1", "--sample", "5", "--space", "nb201"]
-        more += ["--preset", "demo"] * ("nb201" in arguments[:1])
-        return [*arguments, *words(search), *more, "--train", shlex.join(words(training))]
+        del training["dataset"]
+    if script == "train_search":
+        return arguments + words(toy_search(arguments))
     if script == "train_imagenet":
-        training |= {"workers": 0, "image_size": 16}
-    return arguments + words(
-        {"train_search": search}.get(script, training) if "train" in script else {}
-    )
+        return arguments + words(training | {"workers": 0, "image_size": 16})
+    if script == "train_final":
+        return arguments + words(training)
+    if script != "experiment" or arguments[0] == "--resume":
+        return arguments
+    name, more = arguments[0], ["--seeds", "0"]
+    if name == "compare":
+        return [*arguments, *more, *words(training)]
+    if name == "benchmark":
+        return [*arguments, *more, "--max_queries", "8"]
+    more += ["--sample", "5"] if name == "ranking" else ["--train", shlex.join(words(training))]
+    more += ["--repeats", "1"] if name == "evnas_protocol" else []
+    # The DARTS space is slow even at toy size, and is tested elsewhere.
+    preset = ["--preset", "fast"] if "fast" in arguments else []
+    more += ["--space", "nb201"]
+    return [*arguments, *more, *words(toy_search(["--space", "nb201", *preset]))]
+
+
+def toy_search(arguments):
+    """The flags that make this search small, without those that it would refuse."""
+    given = train_search.SearchFlags.parse(None, arguments)
+    toy = SEARCH | {"generations": 1, "pop_size": 2, "max_images": 20, "layers": 3}
+    del toy["space"]
+    if given.get("dataset") == "my_images":
+        del toy["dataset"]
+    if given.get("preset") == "own" or "finalists" in given:
+        toy |= {"finalists": 2, "finalist_steps": 1, "max_params": 0.02}
+    if "finalists" in given:
+        toy |= {"final_channels": 2, "final_layers": 3, "final_num_cells": 1}
+    if "max_queries" in given:
+        toy |= {"max_queries": 4, "generations": 9}
+    return {name: x for name, x in usable(given | toy).items() if name in toy}
+
+
+def commands(text):
+    """Each command as its script and its arguments."""
+    for line in text.splitlines():
+        if (command := shlex.split(line, comments=True)) and command[0] in ("python", "torchrun"):
+            script, *arguments = itertools.dropwhile(lambda word: not word.endswith(".py"), command)
+            yield script.removesuffix(".py"), arguments
+
+
+def run_commands(text, monkeypatch, capsys):
+    """Run each at toy size, and check that it leaves or prints what its script is for."""
+    monkeypatch.setattr("visualize.draw_search", lambda history, path: None)  # slow, and many
+    monkeypatch.setattr("visualize.draw_training", lambda history, path: None)
+    image_folder("my_images", ["cat", "dog"], count=10)
+    write_table_of_cells("nas_bench_201.csv")
+    assert [*commands(text)]
+    for script, arguments in commands(text):
+        before = {path: path.stat().st_mtime_ns for path in Path().rglob("*.*")}
+        importlib.import_module(script).main(at_toy_size(script, arguments))
+        written = {x for x in Path().rglob("*.*") if x.stat().st_mtime_ns != before.get(x)}
+        printed = capsys.readouterr().out
+        if script.startswith("train"):
+            (result,) = (path for path in written if path.name == "result.json")
+            assert genotypes.parse(read_json(result)["genotype"]), arguments
+        elif script == "experiment":
+            assert "experiment.json" in {path.name for path in written}, arguments
+        elif script == "visualize":
+            assert {path.suffix for path in written} & {".png", ".svg", ".pdf"}, arguments
+        else:
+            assert ("parameters" if script == "evaluate" else ", rank ") in printed, arguments
 
 
 @pytest.mark.pictures
 @pytest.mark.parametrize("page", pages_with("sh"))
-def test_commands(page, monkeypatch):
-    monkeypatch.setattr("visualize.draw_search", lambda history, path: None)  # slow, and many
-    monkeypatch.setattr("visualize.draw_training", lambda history, path: None)
-    if page.name == "papers.md":  # its experiments check their flags here, and run elsewhere
-        monkeypatch.setattr("experiments.series.Experiment.run", lambda experiment, argv: None)
-    image_folder("my_images", ["cat", "dog"], count=10)
-    write_table_of_cells("nas_bench_201.csv")
-    commands = [
-        command
-        for line in "".join(blocks(page, "sh")).splitlines()
-        if (command := shlex.split(line, comments=True)) and command[0] in ("python", "torchrun")
-    ]
-    assert commands
-    for command in commands:
-        script, *arguments = itertools.dropwhile(lambda word: not word.endswith(".py"), command)
-        script = script.removesuffix(".py")
-        importlib.import_module(script).main(at_toy_size(script, arguments))
+def test_commands(page, monkeypatch, capsys):
+    if (
+        page.name == "papers.md"
+    ):  # its experiments are planned here, and test_experiment.py runs them
+        monkeypatch.setattr("experiments.searches.Searches.measure", lambda experiment: None)
+    run_commands("".join(blocks(page, "sh")), monkeypatch, capsys)
+
+
+@pytest.mark.pictures
+def test_the_commands_that_only_earlier_manuals_have(monkeypatch, capsys):
+    run_commands("".join(blocks(EARLIER_EXAMPLES, "sh")), monkeypatch, capsys)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -119,7 +165,17 @@ def test_links_and_names_lead_somewhere(page):
     text = page.read_text("utf-8")
     for link in re.findall(r"\]\(([^#)]+)", text):
         assert (page.parent / link).exists(), link
-    for path in re.findall(r"`((?:backends|loading|runtime|networks|tests)/[\w.]*)`", text):
+    for link, anchor in re.findall(r"\]\(([^#)]*)#([^)]+)", text):
+        headings = re.findall(
+            r"(?m)^#+ (.*)", (page.parent / link if link else page).read_text("utf-8")
+        )
+        assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (
+            anchor
+        )
+    for path in re.findall(
+        r"`((?:backends|loading|runtime|whole_networks|search_extras|experiments|export|tests)/[\w.]*)`",
+        text,
+    ):
         assert (ROOT / path).exists(), path
     for module, names in re.findall(r"`([a-z_]+)((?:\.\w+)+)`", text):
         if names == ".py":
@@ -135,15 +191,16 @@ def test_links_and_names_lead_somewhere(page):
 @pytest.mark.parametrize(
     "script", ["train_search", "train_final", "train_imagenet", "evaluate", "experiment"]
 )
-def test_help_opens_with_one_line_and_examples_and_has_groups_and_defaults(script, capsys):
+def test_help_opens_with_one_line_and_examples_and_explains_every_flag(script, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
     with pytest.raises(SystemExit) as exit:
         importlib.import_module(script).main(["--help"])
     usage, text = capsys.readouterr().out.split("\n\n", 1)
     assert exit.value.code == 0 and "\n" not in usage and "(default:" in text
     assert f"python {script}.py" in text.partition("options:")[0]
     assert "\n  --" not in text.partition("options:")[2].partition("\n\n")[0]  # all are in groups
-    assert script == "experiment" or re.findall(r"\n  (--\w+)", text)[-1] in (
-        "--backend",
-        "--workers",
-        "--no_draft",
-    )
+    helps = dict(re.findall(r"\n  (--\w+)\S*(?: \S+)*\s{2,}(\S.*)", text))
+    assert len(helps) == text.count("\n  --") > 10
+    assert not [name for name, help in helps.items() if help.startswith(("(", "--"))]
+    mentioned = {name for help in helps.values() for name in re.findall(r"--\w+", help)}
+    assert mentioned <= {*re.findall(r"(?:\n  |, )(--\w+)", text)}

@@ -15,8 +15,8 @@ import model
 import model_search
 import operations
 from backends import Cpu
+from runtime.backend import BackendOptions
 from runtime.spaces import DARTS, NB201
-from runtime.training import Work
 from support import ROOT, final_network
 
 SETS = {
@@ -59,7 +59,7 @@ def test_reference_outputs(fast):
             )
         fill(net)
         if fast:
-            net = Cpu(net, Work(torch.device("cpu"), ()))
+            net = Cpu(net, BackendOptions(torch.device("cpu"), ()))
         if case["network"] == "supernet":
             logits = net(x, torch.from_numpy(4 * np.random.RandomState(seed).rand(2, 14, 8)))
         else:
@@ -111,7 +111,7 @@ def test_any_size_channels_and_classes(seed):
     for network in model.NetworkCIFAR, model.NetworkImageNet:
         net = network(C, classes, 3 + seed % 3, True, cell, channels)
         net.drop_path_prob = 0.2
-        outputs += Cpu(net, Work(x.device, ()))(x)
+        outputs += Cpu(net, BackendOptions(x.device, ()))(x)
     outputs.append(model.Network201(C, classes, 1, NB201.derive(alpha), channels)(x)[0])
     outputs.append(model_search.Network201(C, classes, 1, channels)(x, alpha))
     outputs.append(model_search.Network(C, classes, 3, channels)(x, torch.rand(2, 14, 8)))

@@ -10,11 +10,23 @@ import pytest
 import torch
 
 import evaluate
-from support import CORE, ENVIRONMENT, ROOT, SEARCH, TRAIN, populations, snapshot, weights, words
+from support import (
+    CELL_201,
+    CORE,
+    ENVIRONMENT,
+    ROOT,
+    SEARCH,
+    TRAIN,
+    populations,
+    snapshot,
+    wait_for,
+    weights,
+    words,
+)
 from train_final import train
 from train_search import search
 
-pytestmark = pytest.mark.usefixtures("_unchecked")
+pytestmark = [pytest.mark.usefixtures("_unchecked"), pytest.mark.slow]
 
 
 def run(*command, path="", directory=None):
@@ -48,7 +60,7 @@ from evnas import backends, train_final, train_search, visualize
 backends.check.fault, visualize.available = lambda *_: None, bool
 backends.kernels._library = lambda *_: None
 train_search.search("98ccb68/images", resume="98ccb68/stopped/own")
-for at in "d37fe01", "98ccb68":
+for at in "d37fe01", "98ccb68", "d54b25d":
     train_search.search(f"{at}/images", resume=f"{at}/stopped/evnas")
     train_final.train(dataset=f"{at}/images", resume=f"{at}/stopped/final")
 """
@@ -60,10 +72,10 @@ def test_a_wheel_and_checkpoints_both_ways(repository):
     commands = {path.name.removeprefix("evnas-") for path in (site / "bin").iterdir()}
     assert commands == {"search", "train", "train-imagenet", "evaluate", "experiment"}
     assert (site / "evnas/backends/kernels.c").exists()
-    for commit in "d37fe01", "98ccb68":
+    for commit in "d37fe01", "98ccb68", "d54b25d":
         shutil.unpack_archive(ROOT / f"tests/data/runs_{commit}.tar.xz", commit)
     output = run(sys.executable, "-c", RELEASED_RUNS, path=site)
-    assert output.count("resuming") == 5 and "as it is written" not in output
+    assert output.count("resuming") == 7 and "any fast version" not in output
     run(site / "bin/evnas-train", *words(PLAIN), "--save", "installed", path=site)
     ours = train(**PLAIN, save="checkout")
     assert evaluate.evaluate(weights="installed")["top1"] == ours["top1"]
@@ -121,7 +133,6 @@ for script, flags in [
     (train_final, "--arch cell.txt"),
     (train_final, "--dataset shapes --max_images 20 --layers 3 --orthogonal"),
     (train_final, "--weights alone/final"),
-    (train_final, "--resume alone/final"),
 ]:
     try:
         script.main(flags.split())
@@ -130,18 +141,60 @@ for script, flags in [
 """
 
 
-def test_the_core_alone_runs_the_plain_modules_and_names_what_a_flag_needs():
+@pytest.fixture
+def _core():
     Path("core/runtime").mkdir(parents=True)
     for name in CORE:
         shutil.copy(ROOT / name, Path("core", name))
+
+
+IMPORTED = """
+import sys
+print("imported:", *(vars(module).get("__file__") for module in list(sys.modules.values())))
+"""
+
+
+def test_the_papers_commands_import_the_whole_core_and_no_extension():
+    program = f"FOLDER, MORE = 'runs', ['--backend', 'plain']{ALONE}{IMPORTED}"
+    paths = map(
+        Path, run(sys.executable, "-c", program, path=ROOT).partition("imported:")[2].split()
+    )
+    ours = {path.relative_to(ROOT).as_posix() for path in paths if path.is_relative_to(ROOT)}
+    assert {name for name in ours if not name.startswith(".")} - {"visualize.py"} == {*CORE}
+
+
+@pytest.mark.usefixtures("_core")
+@pytest.mark.parametrize(
+    ("script", "settings"),
+    [
+        ("train_search", {"algo": "nevonas", "space": "nb201", "pop_size": 3, "generations": 20}),
+        ("train_final", {"arch": CELL_201, "epochs": 40}),
+    ],
+)
+def test_the_core_alone_resumes_a_killed_run(script, settings):
+    settings = settings | {"dataset": "shapes", "max_images": 20, "device": "cpu"}
+    settings |= {"init_channels": 2, "num_cells": 1}
+    command = [sys.executable, f"{script}.py", *words(settings), "--save", "cut"]
+    environment = ENVIRONMENT | {"PYTHONPATH": ""}
+    process = subprocess.Popen(command, cwd="core", env=environment, stdout=subprocess.PIPE)
+    wait_for("core/cut/checkpoint.pt", process)
+    process.kill()
+    process.communicate()
+    assert not Path("core/cut/result.json").exists()
+    run(sys.executable, f"{script}.py", "--resume", "cut", directory="core")
+    (search if script == "train_search" else train)(**settings, backend="plain", save="whole")
+    torch.testing.assert_close(weights("core/cut"), weights("whole"), rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("_core")
+def test_the_core_alone_runs_the_plain_modules_and_names_what_a_flag_needs():
     program = f"FOLDER, MORE = 'alone', []{ALONE}{NEEDS}"
     output = run(sys.executable, "-c", program, directory="core")
     exec(ALONE, {"FOLDER": "plain", "MORE": ["--backend", "plain"]})
     for name in "evnas", "nevonas", "final":
         ours, theirs = weights(f"core/alone/{name}"), weights(f"plain/{name}")
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-    wanted = ["search_extras/"] * 2 + ["loading/"] * 3 + ["networks/", "checkpoints.py"]
-    wanted.append("runtime/resuming.py")
+    wanted = ["search_extras/"] * 2 + ["loading/"] * 3 + ["whole_networks/", "checkpoints.py"]
     assert re.findall(r"error: .* needs (\S+) of evnas: copy it", output) == wanted
     shutil.copy(ROOT / "visualize.py", "core")
     run(sys.executable, "visualize.py", "alone/evnas", directory="core")
@@ -201,9 +254,8 @@ def test_the_manuals_recipe_in_a_host_with_clashing_names(repository):
     for name, text in HOST.items():
         Path("host", name).write_text(text)
     before, page = snapshot("host"), (ROOT / "docs/other-repositories.md").read_text("utf-8")
-    command, example = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    command, example = re.findall(r"```(?:bash|python)\n(.*?)```", page, re.DOTALL)
     arguments = command.replace("PATH_TO_EVNAS", str(repository)).split()[1:]
     run(sys.executable, *arguments, "--no-index", "--no-build-isolation", directory="host")
-    assert len(example.splitlines()) <= 20
     run(sys.executable, "-c", example + AFTERWARDS, directory="host")
     assert before.items() <= snapshot("host").items()

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from runtime import batches
-from runtime.flags import RunFlags
-from support import CPU, load_data
+from support import CPU, ImageRunFlags, load_data
 
 
 def test_augmentation_against_plain_slicing():
@@ -29,7 +28,7 @@ def test_augmentation_against_plain_slicing():
 def test_floats_are_padded_with_their_mean_or_not_at_all():
     x = np.random.default_rng(0).permuted(np.tile([-5.0, 3.0], (20, 8, 4)), axis=2)
     np.savez("set.npz", x=x, y=np.arange(20) % 2)
-    images = load_data(RunFlags(dataset="set.npz"), CPU, "darts").splits["train"]
+    images = load_data(ImageRunFlags(dataset="set.npz"), CPU, "darts").splits["train"]
     for crop, values in (True, {-1, 0, 1}), (False, {-1, 1}):
         x, _ = next(images.batches([torch.arange(16)], batches.Augmentation([], 0, crop)))
         assert set(x.round(decimals=3).flatten().tolist()) == values

@@ -12,9 +12,9 @@ import train_final
 import utils
 import visualize
 from genotypes import EvNAS_A
-from search_extras import fitnesses
 from search_extras.sizes import Sizes
 from support import (
+    DARTS_SEARCH,
     SEARCH,
     TRAIN,
     cell_of,
@@ -33,14 +33,14 @@ THREE = ["sep_conv_3x3", "max_pool_3x3", "conv_7x1_1x7"]
 
 @pytest.mark.pictures
 def test_three_nodes_of_three_operations_killed_resumed_extended_trained_and_drawn():
-    own = {"space": "darts", "layers": 3, "nodes": 3, "generations": 4, "save": "run"}
-    process = start("train_search.py", *words(SEARCH | own), "--primitives", *THREE)
+    own = DARTS_SEARCH | {"nodes": 3, "generations": 4, "save": "run"}
+    process = start("train_search.py", *words(own), "--primitives", *THREE)
     wait_for("run/checkpoint.pt", process)
     process.kill()
     process.communicate()
     assert not Path("run/result.json").exists()
     main(["--resume", "run"])
-    search(**SEARCH | own | {"save": "whole"}, primitives=THREE)
+    search(**own | {"save": "whole"}, primitives=THREE)
     assert populations("run") == populations("whole")
     main(["--resume", "run", "--generations", "5"])
     assert len(populations("run")) == 5 and populations("run")[:4] == populations("whole")
@@ -72,7 +72,7 @@ def test_cells_genes_and_sizes_in_any_space(seed):
     sizes = Sizes(space, 3, (1, 8, 8))
     for genes in rng.random((3, *space.gene_shape)):
         cell = space.derive(genes)
-        assert space.derive(fitnesses.encode(space, cell)) == cell == genotypes.parse(str(cell))
+        assert space.derive(space.encode(cell)) == cell == genotypes.parse(str(cell))
         assert set(genotypes.connections(space.derive(space.decode(genes, 1)))) == set(
             genotypes.connections(cell)
         )

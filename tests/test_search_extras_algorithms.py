@@ -6,7 +6,7 @@ import pytest
 import genotypes
 from genotypes import DARTS_V2, PRIMITIVES, PRIMITIVES_201
 from search_extras import algorithms, gaussian_process
-from support import SEARCH, noise, populations
+from support import SEARCH, noise, populations, usable
 from train_search import search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -58,11 +58,11 @@ def test_the_model_learns_a_sum_over_edges():
     rng = np.random.default_rng(0)
     worth, genes = rng.normal(size=(6, 5)), rng.random((160, 6, 5))
     cells, scores = list(map(genotypes.derive_201, genes)), worth[range(6), genes.argmax(2)].sum(1)
-    items = algorithms.Cells((6, 5), None).items
+    items = algorithms.CellOperators((6, 5), None).items
     model = gaussian_process.Model(cells[:60], scores[:60], cells[60:], items)
     assert np.corrcoef(model.mean, scores[60:])[0, 1] > 0.9
     before = model.covariance[0, 0]
-    model.expect(0)
+    model.assume_scored(0)
     assert 0 <= model.covariance[0, 0] < before
 
 
@@ -79,7 +79,7 @@ def test_the_surrogate_keeps_to_a_limit_and_spreads_over_a_front():
 @pytest.mark.parametrize("algo", BOTH)
 @pytest.mark.parametrize("fitness", ["supernet", noise])
 def test_a_resumed_search_is_the_unbroken_one(algo, fitness):
-    settings = SEARCH | {"algo": algo, "fitness": fitness, "learning_rate_min": 0.025}
+    settings = usable(SEARCH | {"algo": algo, "fitness": fitness, "learning_rate_min": 0.025})
     search(**settings | {"generations": 4}, save="whole")
     search(**settings, save="run")
     search(resume="run", fitness=fitness, generations=4)

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from runtime import datasets
-from runtime.batches import Split
+from runtime import named_sets
+from runtime.batches import TensorSplit
 from search_extras import authors
-from support import SEARCH, populations
+from support import SEARCH, populations, usable
 from train_search import SearchFlags, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -26,7 +26,7 @@ def test_the_settings_and_splits_are_the_authors(algo, space, wanted, monkeypatc
     flags = SearchFlags.resolve({"preset": "authors", "algo": algo, "space": space})
     assert [getattr(flags, name) for name in NAMES] == wanted
     images = np.zeros((50_000, 1)), np.arange(50_000) % 10
-    monkeypatch.setattr(datasets, "_cifar", lambda *_: (images, images, None))
+    monkeypatch.setattr(named_sets, "cifar", lambda *_: (images, images, None))
     rows = [int(name[6:-1]) for name in authors.splits(flags).splits["train"].names]
     if (algo, space) == ("evnas", "darts"):
         assert rows == list(range(25_000))
@@ -36,14 +36,14 @@ def test_the_settings_and_splits_are_the_authors(algo, space, wanted, monkeypatc
 
 @pytest.mark.parametrize("space", ["darts", "nb201"])
 def test_each_individual_meets_the_validation_images_anew(space, monkeypatch):
-    def batches(self, indices, augmentation=None, original=Split.batches):
+    def batches(self, indices, augmentation=None, original=TensorSplit.batches):
         if len(self) == 10:
             passes.append((tuple(np.concatenate(indices)), augmentation and augmentation.cutout))
         return original(self, indices, augmentation)
 
     passes = []
-    monkeypatch.setattr(Split, "batches", batches)
-    settings = SEARCH | {"preset": "authors", "space": space, "layers": 3, "nodes": 2}
+    monkeypatch.setattr(TensorSplit, "batches", batches)
+    settings = usable(SEARCH | {"preset": "authors", "space": space, "layers": 3, "nodes": 2})
     settings |= {"train_portion": 0.75, "learning_rate_min": 0.025}
     search(**settings, save="whole")
     assert len(set(passes)) == 6 and {x for _, x in passes} == {4 if space == "darts" else None}

@@ -1,8 +1,10 @@
 """Tests of search_extras/finalists.py and trials.py."""
 
 import os
+import select
 import shlex
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +14,17 @@ import genotypes
 import model
 import train_final
 import utils
-from runtime.searches import Member
+from runtime.members import Member
 from runtime.training import Learner
 from search_extras import shortlist
 from search_extras.trials import Trials
-from support import SEARCH, TRAIN, finish, populations, refusal, start, words
+from support import DARTS_SEARCH, SEARCH, TRAIN, finish, populations, refusal, start, usable, words
 from train_search import main, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
-OWN = SEARCH | {"preset": "own", "pop_size": 8, "finalists": 5, "finalist_steps": 8}
-OWN |= {"final_channels": 2, "final_num_cells": 1}
+FINALISTS = SEARCH | {"preset": "fast", "algo": "nevonas", "pop_size": 8, "train_portion": 0.8}
+FINALISTS |= {"finalists": 5, "finalist_steps": 8, "keep_fittest": True, "batch_size": 64}
+FINALISTS |= {"final_channels": 2, "final_num_cells": 1}
 
 
 def result(folder):
@@ -33,8 +36,8 @@ def test_no_dead_cell_is_offered(algo):
     def emptiness(cell):
         return cell.ops.count("none") + 9 * genotypes.is_dead(cell)
 
-    settings = OWN | {"algo": algo, "fitness": emptiness, "generations": 12, "pop_size": 20}
-    found = search(**settings | {"preset": "paper", "finalists": 3, "finalist_steps": 1})
+    settings = FINALISTS | {"algo": algo, "fitness": emptiness, "generations": 12, "pop_size": 20}
+    found = search(**usable(settings | {"preset": "paper", "finalists": 3, "finalist_steps": 1}))
     assert max(member["fitness"] for member in populations(found["folder"])[-1]) > 9
     assert all(m["fitness"] < 9 for m in [found, *found.get("front", []), *found["finalists"]])
 
@@ -45,7 +48,7 @@ def test_test_labels_change_no_finalist_winner_or_kept_epoch():
     outcomes = []
     for n in 0, 1:
         np.savez(f"{n}.npz", x_train=x[0], y_train=y, x_test=x[1], y_test=np.roll(y, n))
-        search(**OWN | {"dataset": f"{n}.npz"}, save=f"search{n}")
+        search(**FINALISTS | {"dataset": f"{n}.npz"}, save=f"search{n}")
         settings = TRAIN | {"dataset": f"{n}.npz", "epochs": 6, "keep": "best"}
         trained = train_final.train(**settings, arch=f"search{n}")
         outcomes.append((result(f"search{n}"), trained["epoch"], trained["top1"]))
@@ -53,24 +56,24 @@ def test_test_labels_change_no_finalist_winner_or_kept_epoch():
 
 
 def test_a_search_killed_among_its_finalists_resumes_and_two_processes_share_them(capsys):
-    process = start("train_search.py", *words(OWN), "--save", "cut")
+    process = start("train_search.py", *words(FINALISTS), "--save", "cut")
     next(line for line in process.stdout if line.startswith("finalist 3") and "left" in line)
     process.kill()
     process.communicate()
     assert not Path("cut/result.json").exists()
     main(["--resume", "cut"])
     resumed = capsys.readouterr().out
-    search(**OWN, save="whole")
+    search(**FINALISTS, save="whole")
     assert resumed.count("val top-1") <= capsys.readouterr().out.count("val top-1") - 3
-    finish(start("train_search.py", *words(OWN), "--save", "two", processes=2))
+    finish(start("train_search.py", *words(FINALISTS), "--save", "two", processes=2))
     assert result("cut") == result("whole") == result("two")
     assert len({member["genotype"] for member in result("whole")["finalists"]}) == 5
-    assert f"the winner: {result('whole')['val_top1']:.1f} %" in resumed
+    assert result("whole")["verdict"] in resumed
 
 
 def test_a_core_for_each_finalist_gives_the_same_result_also_after_a_sigterm_to_all():
     for folder in "one", "two":
-        search(**OWN | {"finalists": 0}, save=folder)
+        search(**FINALISTS | {"finalists": 1}, save=folder)
     search(resume="one", finalists=5)
     line = "train_search.py", "--resume", "two", "--finalists", 5
     process = start(*line, threads=2)
@@ -91,21 +94,21 @@ def scripted(monkeypatch, outcome, **settings):
 
     calls = []
     monkeypatch.setattr(Trials, "_train", trained)
-    return search(**OWN | {"finalists": 8, "max_images": 400} | settings), calls
+    return search(**usable(FINALISTS | {"finalists": 8, "max_images": 400} | settings)), calls
 
 
 @pytest.mark.parametrize(
-    ("preset", "lead", "replaced"), [("own", 3, False), ("own", 30, True), ("fast", 3, True)]
+    ("keep", "lead", "replaced"), [(True, 3, False), (True, 30, True), (False, 3, True)]
 )
 def test_the_fast_pick_stays_to_the_end_and_yields_only_to_a_margin(
-    preset, lead, replaced, monkeypatch
+    keep, lead, replaced, monkeypatch
 ):
     def outcome(place, seed):  # the last on the shortlist is the best
         return [9 - place, 50 + lead * place / 7 + seed % 2]
 
-    found, calls = scripted(monkeypatch, outcome, preset=preset, algo="nevonas")
+    found, calls = scripted(monkeypatch, outcome, keep_fittest=keep)
     assert (found["genotype"] != found["front"][0]["genotype"]) == replaced
-    assert ((0, calls[-1][1]) in calls) == (preset == "own")
+    assert ((0, calls[-1][1]) in calls) == keep
     assert ("may be luck" in found["verdict"]) == (not replaced)
 
 
@@ -145,14 +148,14 @@ def test_nobody_leaves_at_first_and_nobody_is_praised_when_nothing_learns(monkey
 def test_a_finalist_trains_for_the_steps_that_are_reported(steps, monkeypatch):
     done, step = [], Learner.step
     monkeypatch.setattr(Learner, "step", lambda *inputs: done.append(1) or step(*inputs))
-    found = search(**OWN | {"finalists": 1, "finalist_steps": steps})
+    found = search(**FINALISTS | {"finalists": 1, "finalist_steps": steps})
     assert found["steps"] == steps and len(done) == steps * found["seeds"]
 
 
 def test_no_two_finalists_compute_the_same_function(monkeypatch):
     settings = {"finalists": 24, "pop_size": 40, "fitness": lambda cell: cell.ops.count("none")}
     found, _ = scripted(monkeypatch, lambda place, seed: [1, 50], **settings)
-    keys = [shortlist.function(Member.read(member).cell) for member in found["finalists"]]
+    keys = [shortlist.function_key(Member.read(member).cell) for member in found["finalists"]]
     assert len(keys) == len(set(keys)) == 24
 
 
@@ -166,14 +169,14 @@ def test_finalists_come_from_the_front_and_can_be_added_to_a_finished_search():
 
 def test_large_finalists_are_trained_smaller(capsys):
     sizes = {"image_size": 32, "final_channels": 16, "final_num_cells": 5, "finalist_madds": 0.1}
-    found = search(**OWN | sizes | {"finalists": 2, "finalist_steps": 1})
+    found = search(**FINALISTS | sizes | {"finalists": 2, "finalist_steps": 1})
     assert "with 8 channels and --num_cells 1, on 16x16 pixels" in capsys.readouterr().out
     net = model.Network201(16, 10, 5, genotypes.parse(found["genotype"]))
     assert found["params"] == model.count_params(net)
 
 
 def test_limits_fronts_and_the_command_describe_one_network(capsys):
-    settings = SEARCH | {"preset": "fast", "space": "darts", "layers": 3, "algo": "nevonas"}
+    settings = DARTS_SEARCH | {"preset": "fast", "nodes": 4, "pop_size": 3, "algo": "nevonas"}
     assert "--final_channels 36" in refusal(main, *words(settings), "--max_params", 0.1)
     settings |= {"max_params": 0.1, "final_channels": 8, "final_layers": 5, "no_crop": True}
     found = search(**settings, objectives="accuracy latency")
@@ -187,3 +190,19 @@ def test_limits_fronts_and_the_command_describe_one_network(capsys):
     again = search(resume=found["folder"], generations=3)  # a cell is timed once
     known = {m["genotype"]: m["latency"] for m in populations(found["folder"])[1]}
     assert all(known.get(m["genotype"], m["latency"]) == m["latency"] for m in again["front"])
+
+
+def test_the_workers_end_when_their_search_is_killed():
+    settings = FINALISTS | {"finalist_steps": 100_000}
+    process = start("train_search.py", *words(settings), threads=2)
+    next(line for line in process.stdout if line.startswith("training 5 finalists"))
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+    if not (children.exists() and len(os.sched_getaffinity(0)) > 1):
+        process.kill()
+        pytest.skip("needs Linux and two cores")
+    while len(children.read_text().split()) < 2:
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.kill()
+    # The workers hold the output's pipe too, so it closes only once they have ended.
+    assert select.select([process.stdout], [], [], 20)[0] and not process.stdout.read()

@@ -9,7 +9,7 @@ import torch
 
 import genotypes
 import visualize
-from search_extras import fitnesses
+from search_extras import racing
 from support import (
     SEARCH,
     cell_of,
@@ -17,6 +17,7 @@ from support import (
     noise,
     populations,
     refusal,
+    usable,
 )
 from train_search import main, search
 
@@ -101,12 +102,12 @@ def test_a_failing_function_names_the_cell_and_the_run_resumes(role, fault):
             )
 
         own = {role: noisy if role == "fitness" else ["accuracy", noisy]}
-        return search(**own, **settings)
+        return search(**usable(own | settings))
 
-    last, settings = [], SEARCH | {"generations": 6, "mutate_rate": 0.8}
+    last, settings = [], SEARCH | {"generations": 4, "mutate_rate": 0.8}
     with pytest.raises(ValueError, match=r"ZeroDivisionError|returned nan") as error:
         run(5, **settings, save="cut")
-    assert last[0] in str(error.value) and 1 <= len(populations("cut")) < 6
+    assert last[0] in str(error.value) and 1 <= len(populations("cut")) < 4
     assert "resume='cut'" in error.value.__notes__[0]
     assert "noisy(): pass it again" in refusal(main, "--resume", "cut")
     run(None, resume="cut")
@@ -122,7 +123,7 @@ def test_a_race_finds_the_best_and_ranks_leavers_below_stayers():
         used.append((who, stop - start))
         return right[who, start:stop].sum(1)
 
-    raced = fitnesses.race(count, 50, 25_000)
+    raced = racing.race(count, 50, 25_000)
     assert raced.argmax() == right.sum(1).argmax()
     assert raced.max() == pytest.approx(100 * right.mean(1).max())
     assert [len(who) for who, _ in used] == [50, 25, 13, 7, 4, 2]

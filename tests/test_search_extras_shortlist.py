@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import genotypes
-from runtime.searches import Member, living
+from runtime.members import Member, living
 from search_extras import shortlist
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -34,7 +34,7 @@ def test_cells_have_one_key_exactly_if_they_compute_one_function():
     cells = living(
         [Member(str(genotypes.Genotype201(ops)), {}) for ops in itertools.product(names, repeat=6)]
     )
-    pairs = {(shortlist.function(member.cell), outputs(member.cell)) for member in cells}
+    pairs = {(shortlist.function_key(member.cell), outputs(member.cell)) for member in cells}
     assert (
         len(pairs) == len({key for key, _ in pairs}) == len({x for _, x in pairs}) < len(cells) / 3
     )
@@ -42,7 +42,7 @@ def test_cells_have_one_key_exactly_if_they_compute_one_function():
         normal=genotypes.EvNAS_A.normal[1::-1] + genotypes.EvNAS_A.normal[2:]
     )
     assert (
-        shortlist.function(swapped)
-        == shortlist.function(genotypes.EvNAS_A)
-        != shortlist.function(genotypes.EvNAS_B)
+        shortlist.function_key(swapped)
+        == shortlist.function_key(genotypes.EvNAS_A)
+        != shortlist.function_key(genotypes.EvNAS_B)
     )

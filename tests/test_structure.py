@@ -3,6 +3,9 @@
 import ast
 import re
 
+import pytest
+
+from runtime import extensions
 from support import CORE, PAPERS, ROOT
 
 FOLDERS = [path.parent for path in ROOT.glob("*/__init__.py")]
@@ -43,10 +46,25 @@ def test_the_papers_files_import_only_each_other():
     assert {other for path in papers for other in imported(ast.walk(TREES[path]))} < papers
 
 
-def test_the_core_imports_an_extension_only_within_a_function():
-    core = {ROOT / name for name in CORE}
-    assert len(core) == 18
-    assert {other for path in core for other in imported(TREES[path].body)} < core
+def test_one_file_of_the_core_imports_the_extensions_and_only_within_functions():
+    core, door = {ROOT / name for name in CORE}, ROOT / "runtime/extensions.py"
+    assert [path for path in core if {*imported(ast.walk(TREES[path]))} - core] == [door]
+    assert {*imported(TREES[door].body)} < core
+
+
+@pytest.mark.parametrize("script", ["train_search.py", "train_final.py"])
+def test_the_papers_scripts_name_no_flag_of_an_extension(script):
+    names = {name for flags in extensions.FLAGS.values() for name in flags}
+    text = (ROOT / script).read_text("utf-8")
+    assert not names & {*re.findall(r"(?:--|flags\.|\n    )(\w+)(?=\W)", text)}
+
+
+def test_no_extension_imports_a_script_but_to_train():
+    """The experiments are experiment.py's own parts, and run the other scripts."""
+    scripts = {ROOT / f"{name}.py" for name in ("train_search", "evaluate", "experiment")}
+    for path in SOURCE:
+        if path.parent not in (ROOT, ROOT / "experiments"):
+            assert not scripts & {*imported(TREES[path].body)}, path
 
 
 def test_an_underscore_name_is_used_only_in_its_file():

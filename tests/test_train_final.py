@@ -16,8 +16,8 @@ import evaluate
 import genotypes
 import train_final
 import train_imagenet
-from runtime import batches, testing
-from runtime.run_folder import read_history
+from runtime import batches, evaluation
+from runtime.run_files import read_history
 from support import (
     CELL_201,
     TRAIN,
@@ -39,7 +39,7 @@ SMALL = TRAIN | {"arch": CELL_201, "max_images": None}
 
 
 def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last(monkeypatch):
-    def scripted(net, images, batch_size, outcomes=testing.outcomes):
+    def scripted(net, images, batch_size, outcomes=evaluation.outcomes):
         found = outcomes(net, images, batch_size)
         if len(images) == 10:  # val
             found.predicted[:] = np.where(np.arange(10) < right.pop(0), found.labels, -1)
@@ -55,7 +55,7 @@ def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last
     for split, count in ("train", 10), ("val", 5), ("test", 3):
         image_folder(f"set/{split}", count=count, seed=count)
     right, stops, states = [3, 9, 5, 4] * 2, [1, 1, 0], []
-    monkeypatch.setattr(testing, "outcomes", scripted)
+    monkeypatch.setattr(evaluation, "outcomes", scripted)
     monkeypatch.setattr(train_final.Trainer, "epoch", epoch)
     settings = SMALL | {"dataset": "set", "epochs": 4}
     with pytest.raises(KeyboardInterrupt):
@@ -86,7 +86,7 @@ def test_balancing_draws_each_class_equally(monkeypatch, capsys):
     )
     train(**SMALL | {"dataset": "set.npz"}, balance_classes=True)
     assert collections.Counter(drawn) == {0: 20, 1: 20}
-    assert "a class: from 8 (1) to 32 (0)" in capsys.readouterr().out
+    assert "per class: from 8 (1) to 32 (0)" in capsys.readouterr().out
 
 
 def test_fine_tuning_keeps_the_image_size():
@@ -110,7 +110,7 @@ def test_the_recipes_and_their_rates():
     )
     assert [f.rate(e) for e in (0, 200, 300)] == pytest.approx([0.025, 0.01875, 0.0125])
 
-    f = TrainFlags.resolve({}, space="nb201")
+    f = TrainFlags.resolve({"arch": CELL_201})
     assert (f.epochs, f.batch_size, f.nesterov, f.weight_decay) == (200, 256, True, 5e-4)
     assert not (f.cutout or f.grad_clip or f.auxiliary)
     assert [f.rate(e) for e in (0, 100)] == pytest.approx([0.1, 0.05])
@@ -134,7 +134,7 @@ def test_the_result_is_the_last_epochs_and_evaluate_agrees(monkeypatch):
     assert all(measured[key] == result[key] for key in ("params", "madds", "top1", "top5"))
 
     scores = iter([90.0, 40.0])
-    monkeypatch.setattr("runtime.testing.Outcomes.top", lambda *_: {"top1": next(scores)})
+    monkeypatch.setattr("runtime.evaluation.Outcomes.top", lambda *_: {"top1": next(scores)})
     assert train(**TRAIN | {"epochs": 2}, save="falling")["top1"] == 40
 
 
@@ -152,7 +152,7 @@ def test_the_batch_loop_never_reads_from_the_device_and_drop_path_rises():
 
 def test_accumulated_steps_are_the_whole_batchs(monkeypatch):
     monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda bn, x: x)  # its statistics are a part's
-    monkeypatch.setattr(batches, "crop", lambda x, *_: x)
+    monkeypatch.setattr(batches, "crop", lambda x, *_, **__: x)
     plain = {"no_flip": True, "cutout": False, "backend": "plain"}
     runs = [new_trainer(torch.device("cpu"), accumulate=n, **plain) for n in (1, 3)]
     before = runs[0].net.classifier.bias.clone()
@@ -227,7 +227,7 @@ def test_a_resumed_run_keeps_its_precision(precision, monkeypatch):
     used = []
 
     def train_epoch(trainer, epoch):
-        used.append(trainer.backend.work.dtype)
+        used.append(trainer.backend.options.dtype)
         return right(trainer, epoch)
 
     right = train_final.Trainer.train_epoch

@@ -30,6 +30,6 @@ def test_over_600_m_multiply_adds_is_noted(capsys, monkeypatch):
     for width in 48, 50:
         with pytest.raises(ZeroDivisionError):
             train_imagenet.train(
-                dataset="shapes", max_images=10, init_channels=width, save=f"{width}"
+                dataset="shapes", max_images=10, no_flip=True, init_channels=width, save=f"{width}"
             )
         assert ("over the mobile setting" in capsys.readouterr().out) == (width == 50)

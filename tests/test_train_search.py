@@ -17,7 +17,7 @@ import train_final
 import train_search
 from runtime.spaces import SPACES
 from runtime.training import Learner
-from search_extras import fitnesses
+from search_extras import racing
 from support import (
     CPU,
     SEARCH,
@@ -28,6 +28,7 @@ from support import (
     populations,
     refusal,
     start,
+    usable,
     weights,
     words,
 )
@@ -102,16 +103,16 @@ def test_the_defaults_are_the_papers(given, wanted):
         f.mutate_rate,
         f.train_portion,
     ) == wanted
-    assert (f.generations, f.tsize, f.decode_k, f.race) == (50, f.pop_size // 5, 1, False)
+    assert (f.generations, f.tsize, f.decode_k) == (50, f.pop_size // 5, 1)
     assert (f.learning_rate, f.learning_rate_min, f.weight_decay) == (0.025, 0.001, 3e-4)
 
 
 @pytest.mark.parametrize("algo", ["evnas", "nevonas"])
 @pytest.mark.parametrize("space", SPACES)
 def test_a_search_writes_its_folder_and_says_what_to_do_next(algo, space, capsys):
-    main(words(SEARCH | {"algo": algo, "space": space, "layers": 3, "save": "run"}))
+    main(words(usable(SEARCH | {"algo": algo, "space": space, "layers": 3, "save": "run"})))
     result, last = json.loads(Path("run/result.json").read_text()), populations("run")[-1]
-    assert result["format"] == 2 and len(last) == 3
+    assert result["format"] == 3 and len(last) == 3
     assert result["fitness"] == max(member["fitness"] for member in last)
     assert ("front" in result) == ("novelty" in last[0]) == (algo == "nevonas")
     assert torch.load("run/checkpoint.pt", weights_only=True)["history"][-1]["generation"] == 2
@@ -154,7 +155,8 @@ def test_the_supernet_learns_and_cells_differ_on_shapes():
         ),
     ],
 )
-def test_one_seed_gives_one_history_and_each_ablation_another(base, changes):
+def test_one_seed_gives_one_history_and_each_ablation_another(base, changes, monkeypatch):
+    monkeypatch.setattr(train_search, "_CALIBRATION_IMAGES", 16)  # one pass, and not four
     settings = SEARCH | base | {"pop_size": 6, "max_images": 120}
     histories = [
         json.dumps(populations(search(**settings | change, save=f"run{n}")["folder"]))
@@ -190,17 +192,20 @@ def test_test_images_do_not_influence_a_search():
 
 
 def test_racing_scores_its_winner_exactly(monkeypatch):
-    monkeypatch.setattr(fitnesses, "_RACE_LEAST", 20)
-    raced, full = (scorer(race=race, max_images=400).score(genes(6)) for race in (True, False))
+    monkeypatch.setattr(racing, "_FEWEST_IMAGES", 20)
+    supernet = scorer(max_images=400)
+    full = supernet.score(genes(6))
+    racing.enable(supernet)
+    raced = supernet.score(genes(6))
     assert raced.max() == full[raced.argmax()] and (raced != full).any()
 
 
 @pytest.mark.parametrize("space", SPACES)
 def test_the_batch_loops_never_read_from_the_device(space, monkeypatch):
     monkeypatch.setattr(Learner, "finite", lambda learner, loss: loss)  # an epoch's one wait
-    run = scorer(torch.device("meta"), space=space)  # any read of a meta tensor raises
-    assert run.train(genes(2, space), 0).loss.is_meta
-    assert run.count_correct(torch.zeros(SPACES[space].gene_shape, device="meta"), 0, 20).is_meta
+    run = scorer(torch.device("meta"), space=space, nodes=2)  # any read of a meta tensor raises
+    assert run.train(np.zeros((2, *run.space.gene_shape)), 0).loss.is_meta
+    assert run.count_correct(torch.zeros(run.space.gene_shape, device="meta"), 0, 20).is_meta
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -215,7 +220,7 @@ def test_mixed_precision(precision):
     mixed.load_state_dict(exact.state_dict())
     logits = []
     for run in exact, mixed:
-        with torch.no_grad(), run.backend.work.autocast():
+        with torch.no_grad(), run.backend.options.autocast():
             alpha = torch.from_numpy(genes(1)[0]).float()
             logits.append(run.backend.scorer(alpha, run.calibration)(run.calibration).float())
     # Against the differences between images, which are what decides a prediction.
@@ -224,7 +229,7 @@ def test_mixed_precision(precision):
     assert mixed.score(genes(2)) == pytest.approx(exact.score(genes(2)), abs=3)
     assert dtypes == {getattr(torch, precision)}
     assert mixed.learner.scaler.is_enabled() == (precision == "float16")
-    assert scorer(precision=precision, no_amp=True).backend.work.dtype == torch.float32
+    assert scorer(precision=precision, no_amp=True).backend.options.dtype == torch.float32
 
 
 def test_loss_scaling_skips_a_step_that_overflows():
@@ -335,3 +340,35 @@ def test_every_individual_trains_in_every_generation(pop_size, monkeypatch):
     for more in {"batch_size": 20}, {"pop_size": 11}:
         with pytest.raises(ValueError, match="some would never train"):
             search(**SEARCH | {"pop_size": pop_size} | more)
+
+
+class Counting(Supernet):
+    generations = 0
+
+    def train(self, genes, generation):
+        self.generations += 1
+        return super().train(genes, generation)
+
+    def state_dict(self):
+        return super().state_dict() | {"generations": self.generations}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.generations = state["generations"]
+
+
+def test_a_subclass_of_the_supernet_keeps_its_own_state(monkeypatch):
+    monkeypatch.setattr(train_search, "Supernet", Counting)
+    search(**SEARCH, save="run")
+    search(resume="run", generations=3)
+    assert torch.load("run/checkpoint.pt")["generations"] == 3
+
+
+def test_an_algorithm_that_names_survivors_has_them_compete(monkeypatch):
+    class KeepsOne(evolution.RandomSearch):
+        def survivors(self):
+            return self.population[:1]
+
+    monkeypatch.setitem(evolution.ALGORITHMS, "mine", KeepsOne)
+    first, second = populations(search(algo="mine", fitness=noise, generations=2)["folder"])
+    assert second[0] == first[0] and len(second) == len(first) + 1

@@ -11,7 +11,7 @@ import torch
 
 import train_final
 import train_search
-from runtime.run_folder import read_history
+from runtime.run_files import read_history
 from support import CELL_201, SEARCH, TRAIN, dilated, noise
 
 RECORD = Path(__file__).parent / "data/toy_runs.json"

@@ -12,21 +12,21 @@ from torch import nn
 import model
 import model_search
 import operations
-from backends import digests, known, probes
-from networks import muon, pooled
+from backends import digests, edit_detection, probes
 from runtime.training import Learner
 from train_final import Trainer
 from train_search import Supernet
+from whole_networks import muon, skeletons
 
 
 def current() -> dict[str, str]:
-    known.digest.cache_clear()
+    edit_detection.digest.cache_clear()
     things: list[Any] = [Learner, Supernet.loss, Trainer.loss, Trainer.cross_entropy, muon.turn]
     things.append(inspect.unwrap(model_search.calibrate))
-    for module in operations, model_search, model, pooled, probes:
+    for module in operations, model_search, model, skeletons, probes:
         classes = (x for x in vars(module).values() if inspect.getmodule(x) is module)
         things += [x for x in classes if isinstance(x, type) and issubclass(x, nn.Module)]
-    return {f"{x.__module__}.{x.__qualname__}": known.digest(x) for x in things}
+    return {f"{x.__module__}.{x.__qualname__}": edit_detection.digest(x) for x in things}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,100 @@
+"""An experiment's figures, and the tables that it writes of them: Markdown, CSV and LaTeX."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import utils
+from loading import formats
+
+Rows = dict[str, list[dict[str, float]]]  # for each row's label, the figures of each of its runs
+
+# What the names of columns and rows mean. table.md explains those that it has.
+_LEGEND = {
+    "fitness": "the result's score in its own search; this is not a trained accuracy",
+    "search (min)": "the time spent on the search's generations",
+    "trained top1": "test accuracy in %, after the result was trained alone",
+    "test top1": "test accuracy in %",
+    "training (s)": "the time of all epochs, each with its test",
+    "tau": "Kendall's rank correlation with the table's accuracies",
+    "Rand": "every generation is drawn at random",
+    "ND": "the genes are never decoded",
+    "NDF": "the genes are not decoded for the fitness",
+    "NDT": "the genes are not decoded for training",
+    "Mut": "mutation only",
+    "Cross": "crossover only",
+}
+_LATEX = {
+    **{x: f"\\{x}" for x in "&%$#_{}"},
+    **{x: f"${x}$" for x in "<>|"},
+    "±": r"$\pm$",
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "-": "{-}",
+}
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.rows: Rows = {}
+        self.runs: list[dict[str, Any]] = []  # the lines of runs.csv
+        self.remarks: list[str] = []  # the sentences below table.md's table
+
+    def add(self, label: str, about: dict[str, Any], figures: dict[str, float]) -> None:
+        """Add a run to a row. `about` has the columns of runs.csv that are not averaged."""
+        self.rows.setdefault(label, []).append(figures)
+        self.runs.append({"label": label} | about | figures)
+
+    def write(self) -> str:
+        """Write the tables, as far as the runs have come, and return the one in Markdown."""
+        formats.write_csv(self.folder / "runs.csv", self.runs)
+        header, *lines = _entries(self.rows)
+        utils.write_csv(self.folder / "table.csv", [["row", *header[1:]], *lines])
+        utils.write_atomically(self.folder / "table.tex", _latex([header, *lines]).encode())
+        names = dict.fromkeys(name for run in self.runs for name in (run["label"], *run))
+        legend = "".join(f"\n- {markdown(x)}: {_LEGEND[x]}" for x in names if x in _LEGEND)
+        remarks = "".join(f"\n{line}\n" for line in self.remarks)
+        text = f"{tabulate(self.rows)}{legend}\n{remarks}"
+        utils.write_atomically(self.folder / "table.md", text.encode())
+        return text
+
+
+def markdown(text: str) -> str:
+    """Escape a user's text, so that Markdown shows it as it is."""
+    return re.sub(r"[\\`*<>\[\]|$&~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+
+
+def _entries(rows: Rows) -> list[list[str]]:
+    """Return a header, and each row's means ± sample standard deviations as text."""
+    columns = list(dict.fromkeys(name for runs in rows.values() for run in runs for name in run))
+
+    def entry(name: str, values: list[float]) -> str:
+        if len(set(values)) == 1 and name.startswith(("channels", "params", "madds", "latency")):
+            return f"{values[0]:.4g}"
+        spread = f" ± {np.std(values, ddof=1):.2f}" if len(values) > 1 else ""
+        return f"{np.mean(values):.2f}{spread}" if values else ""
+
+    lines = [["", "runs", *columns]]
+    for label, runs in rows.items():
+        figures = [entry(name, [run[name] for run in runs if name in run]) for name in columns]
+        lines.append([label, str(len(runs)), *figures])
+    return lines
+
+
+def tabulate(rows: Rows) -> str:
+    """Format the rows as a Markdown table."""
+    header, *lines = ([*map(markdown, line)] for line in _entries(rows))
+    return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))
+
+
+def _latex(lines: list[list[str]]) -> str:
+    header, *rows = (
+        " & ".join(entry.translate(str.maketrans(_LATEX)) for entry in line) + " \\\\\n"
+        for line in lines
+    )
+    columns = "l" + "r" * (len(lines[0]) - 1)
+    return f"\\begin{{tabular}}{{{columns}}}\n{header}\\hline\n{''.join(rows)}\\end{{tabular}}\n"

@@ -1,0 +1,1 @@
+"""Exporting a trained network, for programs that do not have evnas."""

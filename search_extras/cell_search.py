@@ -1,0 +1,91 @@
+"""Puts a search for a cell together from the parts that its flags ask for."""
+
+from typing import Any
+
+import torch
+
+from runtime import extensions
+from runtime.datasets import Data
+from runtime.fitness import Fitness
+from runtime.search_state import Search
+from search_extras import authors, limits, measures, racing
+from search_extras.algorithms import Surrogate
+from search_extras.cell_selection import CellSelection
+from search_extras.fitnesses import CellFitness, FunctionFitness, ProxyFitness, TableFitness
+from search_extras.flags import ExtraSearchFlags
+from search_extras.queries import Queries
+from search_extras.sizes import Sizes
+
+
+def new_search(
+    flags: ExtraSearchFlags,
+    supernet: Any,
+    data: Data | None,
+    device: torch.device,
+    folder: Any,
+    table: Any = None,
+) -> Search:
+    """`supernet` is None for any other fitness. `table` is --table, if it has been read already."""
+    table = table or _open_table(flags)
+    functions = measures.functions(flags, device)
+    measured: dict[str, Fitness] = dict(functions)
+    if supernet:
+        fitness = _by_supernet(flags, supernet)
+    else:
+        fitness = Queries(_of_cells(flags, data, device, table, functions))
+    size_limits = None
+    if flags.needs_sizes:
+        sizes = final_sizes(flags, data)
+        measured |= measures.costs(flags, device, sizes)
+        if flags.max_params or flags.max_madds:
+            size_limits = limits.Limits(flags, sizes)
+    space = limits.constrained(flags.search_space, flags.start_from or [], size_limits)
+    run = Search(flags, fitness, data, folder, space, measured, CellSelection(table))
+    if size_limits and isinstance(run.algorithm, Surrogate):
+        run.algorithm.fits = size_limits.allow
+    return run
+
+
+def _open_table(flags: ExtraSearchFlags) -> Any:
+    """Read --table now, so that a bad file is refused before the search."""
+    if not flags.table:
+        return None
+    import nasbench
+
+    table = nasbench.Table(flags.table)
+    table.check(flags.space)
+    return table
+
+
+def _by_supernet(flags: ExtraSearchFlags, supernet: Any) -> Fitness:
+    if flags.race:
+        racing.enable(supernet)
+    return authors.Scoring(supernet) if flags.preset == "authors" else supernet
+
+
+def _of_cells(
+    flags: ExtraSearchFlags,
+    data: Data | None,
+    device: torch.device,
+    table: Any,
+    functions: dict[str, FunctionFitness],
+) -> CellFitness:
+    chosen = flags.chosen_fitness
+    if callable(chosen):
+        # A function that is an objective too is still called only once for each cell.
+        as_objective = (x for x in functions.values() if x.function is chosen)
+        return next(as_objective, None) or FunctionFitness(flags, device, chosen, "fitness")
+    if chosen == "proxy" and data:
+        return ProxyFitness(flags, data, device)
+    return TableFitness(flags, device, table)
+
+
+def final_sizes(flags: ExtraSearchFlags, data: Data | None) -> Sizes:
+    """Return the sizes of the networks that train_final.py would build for these images."""
+    if data:
+        return Sizes(flags.search_space, len(data.spec.classes), data.final_shape)
+    extensions.need("loading/", "a network's size without its images")
+    from loading import reading
+
+    images: Any = flags
+    return Sizes(flags.search_space, *reading.dimensions(images))

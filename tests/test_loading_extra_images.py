@@ -1,0 +1,58 @@
+"""Tests of loading/extra_images.py."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support import image_folder, loaded_set, save_noise, split_sizes
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{c}/{c} ({n}).png", "{c}/{c} ({n})_mask.png"),
+        ("{c}/{n}.jpg", "{c}/mask_{n}.png"),
+        ("{c}/images/{n}.png", "{c}/masks/{n}.png"),
+        ("images/{c}/{n}.png", "masks/{c}/{n}.png"),
+        ("{c}/{n}.png", "{c}_GT/{n}.png"),
+    ],
+)
+def test_masks_are_not_classified(image, mask, capsys):
+    for c, n in ((c, n) for c in "ab" for n in range(5)):
+        save_noise(image.format(c=c, n=n))
+        (path := Path("set", mask.format(c=c, n=n))).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.arange(64).reshape(8, 8) < 9 * n).save(path)
+    data = loaded_set()
+    assert data.spec.classes == ["a", "b"] and split_sizes(data) == {"train": 8, "test": 2}
+    assert "10 masks" in capsys.readouterr().out
+
+
+def test_photographs_of_face_masks_are_a_class():
+    assert loaded_set(dataset=image_folder("set", ["face", "mask"])).spec.classes == [
+        "face",
+        "mask",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("original", "copy"),
+    [("set", "set/set"), ("set", "set/old/all"), ("set/data", "set/data - Copy")],
+)
+def test_a_copy_of_the_set_is_no_class(original, copy, capsys):
+    shutil.copytree(shutil.copytree(image_folder(original, count=5), "copy"), copy)
+    data = loaded_set()
+    assert data.spec.classes == ["a", "b"] and split_sizes(data) == {"train": 8, "test": 2}
+    assert f"{Path(copy).parts[1]}/, which is a copy" in capsys.readouterr().out
+
+
+def test_nor_is_a_flat_folder_of_smaller_copies():
+    Path("set/thumbnails").mkdir(parents=True)
+    for n in range(10):
+        blots = Image.fromarray(np.random.default_rng(n).integers(256, size=(4, 4), dtype="u1"))
+        Path("set", "ab"[n % 2]).mkdir(exist_ok=True)
+        blots.resize((64, 64)).save(f"set/{'ab'[n % 2]}/{n}.png")
+        blots.resize((32, 32)).save(f"set/thumbnails/{n}.jpg", quality=90)
+    assert loaded_set().spec.classes == ["a", "b"]
