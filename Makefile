@@ -13,7 +13,7 @@ demo: $(RUNTIME)
 test: $(DEV)
 	$(PYTHON) -m pytest -n 2 --dist worksteal -m "not slow"
 
-# The tests that imitate a GPU, and those that install the package.
+# The tests that imitate a GPU, install the package, or start a new Python or torchrun.
 test-slow: $(DEV)
 	$(PYTHON) -m pytest -n 2 --dist worksteal -m slow
 

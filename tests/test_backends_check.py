@@ -43,7 +43,7 @@ def test_after_a_wrong_gradient_the_run_is_the_plain_one(run, monkeypatch, capsy
         pytest.skip("no C compiler with OpenMP")
     monkeypatch.setattr(kernels._SeparableFunction, "backward", staticmethod(backward))
     settings = {"dataset": "shapes", "max_images": 20, "init_channels": 16, "layers": 3}
-    settings |= {"epochs": 1} if run is train else {"generations": 1, "pop_size": 2}
+    settings |= {"epochs": 1} if run is train else {"generations": 1, "pop_size": 2, "nodes": 2}
     run(**settings, device="cpu", save="checked")
     assert capsys.readouterr().out.count("fails on cpu (its gradients are off by") == 1
     run(**settings, device="cpu", backend="plain", save="plain")

@@ -99,15 +99,17 @@ def test_no_back_end_patches_the_network_or_pads_an_average_pooling(kind, monkey
         assert before == [(type(module), set(vars(module))) for module in net.modules()]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed", range(8))
-def test_any_nodes_and_operations(seed, monkeypatch):
+def test_any_nodes_and_operations(seed, device, monkeypatch):
     rng = np.random.default_rng(seed)
     names = rng.permutation(list(operations.OPS))[: rng.integers(2, 6)].tolist()
     given = {"space": "darts" if seed < 5 else "nb201", "nodes": 2 + seed % 5, "primitives": names}
     space = SearchFlags.resolve(given).search_space
     torch.manual_seed(seed)
     net = space.supernet(8, 10, 3 if seed < 5 else 1)
-    assert_like_plain(net, torch.randn(4, 3, 12, 12), 3 * torch.rand(space.gene_shape))
+    if device == "cpu":
+        return assert_like_plain(net, torch.randn(4, 3, 12, 12), 3 * torch.rand(space.gene_shape))
     pretend_cuda(monkeypatch)
     monkeypatch.setattr(Cuda, "replayed", backends.FastBackend.replayed)
     assert (

@@ -202,7 +202,6 @@ def test_the_fast_paths_dispatch_far_fewer_operations_than_the_modules(fused, sp
     monkeypatch.setattr(backends.check, "fault", lambda *_: None)
     monkeypatch.setattr(Cuda, "replayed", backends.FastBackend.replayed)
     (scoring, training), (plain_scoring, plain_training) = map(dispatched, ["auto", "plain"])
-    print(scoring + kernel.launches, plain_scoring, training, plain_training)
     assert kernel.launches and scoring + kernel.launches < plain_scoring / 8
     assert training < 0.6 * plain_training
 

@@ -61,6 +61,7 @@ json.dump(counts, open("counts.json", "w"))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", ["operations", "model_search model"])
 def test_a_line_added_to_each_forward_runs_as_often_as_on_the_plain_modules(files):
     skipped = shutil.ignore_patterns(".*", "runs", "docs", "data", "__pycache__")

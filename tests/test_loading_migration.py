@@ -37,8 +37,15 @@ def decompressed(commit):
 
 @pytest.fixture(params=["d37fe01", "98ccb68", "c8083a0", "d54b25d"])
 def release(request):
+    """Unpacks a release's data sets and runs. A test of one run gets only that and `final`."""
+    name = request.node.callspec.params.get("name")
+
+    def is_needed(member):
+        folder, _, rest = member.name.removeprefix("./").partition("/")
+        return not name or folder not in STATES or rest.partition("/")[0] in (name, "final")
+
     with tarfile.open(fileobj=io.BytesIO(decompressed(request.param))) as archive:
-        archive.extractall(filter="data")
+        archive.extractall(members=filter(is_needed, archive), filter="data")
     return request.param
 
 

@@ -36,7 +36,7 @@ def test_search_train_and_evaluate_on_own_data(name, space, request):
     else:
         folder = request.getfixturevalue("shared") / "data/imagenette_mini"
         own |= {"dataset": folder, "image_size": 64, "max_images": 20}
-    small = {"space": space, "generations": 1, "pop_size": 2}
+    small = {"space": space, "generations": 1, "pop_size": 2, "nodes": 2}
     small["batch_size"] = 128 if classes == 300 else 2
     found = train_search.search(**usable(SEARCH | own | small), save="search")
     trained = train_final.train(**TRAIN | own, arch="search", save="run")

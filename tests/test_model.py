@@ -114,7 +114,7 @@ def test_any_size_channels_and_classes(seed):
         outputs += Cpu(net, BackendOptions(x.device, ()))(x)
     outputs.append(model.Network201(C, classes, 1, NB201.derive(alpha), channels)(x)[0])
     outputs.append(model_search.Network201(C, classes, 1, channels)(x, alpha))
-    outputs.append(model_search.Network(C, classes, 3, channels)(x, torch.rand(2, 14, 8)))
+    outputs.append(model_search.Network(C, classes, 3, channels, nodes=2)(x, torch.rand(2, 5, 8)))
     assert {y.shape for y in outputs} == {(2, classes)}
     assert sum(outputs).isfinite().all()
     sum(outputs).sum().backward()
@@ -127,7 +127,8 @@ def test_drop_path_drops_whole_samples_and_keeps_the_mean():
     assert x.mean() == pytest.approx(1, abs=0.03)
 
 
-def test_published_cells_and_their_sizes():
+def test_published_cells_and_their_sizes(monkeypatch):
+    monkeypatch.setattr(torch.nn.init, "kaiming_uniform_", lambda weight, a: weight.data.zero_())
     cells = json.loads((ROOT / "tests/data/published_cells.json").read_text())["cells"]
     assert cells.keys() == genotypes.PUBLISHED.keys() and len(cells) == 16
     for name, cell in cells.items():

@@ -79,7 +79,9 @@ def test_the_surrogate_keeps_to_a_limit_and_spreads_over_a_front():
 @pytest.mark.parametrize("algo", BOTH)
 @pytest.mark.parametrize("fitness", ["supernet", noise])
 def test_a_resumed_search_is_the_unbroken_one(algo, fitness):
-    settings = usable(SEARCH | {"algo": algo, "fitness": fitness, "learning_rate_min": 0.025})
+    settings = usable(
+        SEARCH | {"algo": algo, "fitness": fitness, "learning_rate_min": 0.025, "max_images": 20}
+    )
     search(**settings | {"generations": 4}, save="whole")
     search(**settings, save="run")
     search(resume="run", fitness=fitness, generations=4)

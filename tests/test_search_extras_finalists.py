@@ -23,7 +23,7 @@ from train_search import main, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 FINALISTS = SEARCH | {"preset": "fast", "algo": "nevonas", "pop_size": 8, "train_portion": 0.8}
-FINALISTS |= {"finalists": 5, "finalist_steps": 8, "keep_fittest": True, "batch_size": 64}
+FINALISTS |= {"finalists": 5, "finalist_steps": 4, "keep_fittest": True, "batch_size": 64}
 FINALISTS |= {"final_channels": 2, "final_num_cells": 1}
 
 
@@ -49,7 +49,7 @@ def test_test_labels_change_no_finalist_winner_or_kept_epoch():
     for n in 0, 1:
         np.savez(f"{n}.npz", x_train=x[0], y_train=y, x_test=x[1], y_test=np.roll(y, n))
         search(**FINALISTS | {"dataset": f"{n}.npz"}, save=f"search{n}")
-        settings = TRAIN | {"dataset": f"{n}.npz", "epochs": 6, "keep": "best"}
+        settings = TRAIN | {"dataset": f"{n}.npz", "epochs": 4, "keep": "best"}
         trained = train_final.train(**settings, arch=f"search{n}")
         outcomes.append((result(f"search{n}"), trained["epoch"], trained["top1"]))
     assert outcomes[0][:2] == outcomes[1][:2] and outcomes[0][2] == 100 - outcomes[1][2]

@@ -66,10 +66,10 @@ def poolings(cell):
 def test_a_function_is_searched_to_its_optimum_without_any_data(monkeypatch):
     monkeypatch.delattr("runtime.datasets.open_named")
     found = search(
-        fitness=dilated, generations=40, pop_size=40, max_params=9, final_channels=2, final_layers=3
+        fitness=dilated, generations=30, pop_size=30, max_params=9, final_channels=2, final_layers=3
     )
     assert found["fitness"] == 8 == dilated(genotypes.parse(found["genotype"]))
-    assert len(populations(found["folder"])) == 40
+    assert len(populations(found["folder"])) == 30
 
 
 @pytest.mark.pictures

@@ -174,6 +174,7 @@ def test_sigkill_and_resume_give_the_same_weights():
     torch.testing.assert_close(weights("cut"), weights("whole"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_two_processes_train_survive_a_kill_and_count_each_image_once(shared):
     settings = {"dataset": shared / "data/imagenette_mini", "max_images": 41, "image_size": 32}
     settings |= {"init_channels": 2, "layers": 3, "epochs": 6, "batch_size": 16, "workers": 0}

@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 
-import train_final
 import train_imagenet
 from support import (
     TRAIN,
@@ -16,6 +15,7 @@ from support import (
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
 
+@pytest.mark.slow
 def test_spawned_loaders_give_what_the_main_process_would(monkeypatch):
     settings = TRAIN | {"dataset": image_folder("images", shape=(20, 30, 3)), "image_size": 16}
     train_imagenet.train(**settings, workers=0, save="main")
@@ -25,11 +25,8 @@ def test_spawned_loaders_give_what_the_main_process_would(monkeypatch):
     torch.testing.assert_close(weights("main"), weights("spawned"), atol=0, rtol=0)
 
 
-def test_over_600_m_multiply_adds_is_noted(capsys, monkeypatch):
-    monkeypatch.setattr(train_final.Trainer, "epoch", lambda _: 1 / 0)
-    for width in 48, 50:
-        with pytest.raises(ZeroDivisionError):
-            train_imagenet.train(
-                dataset="shapes", max_images=10, no_flip=True, init_channels=width, save=f"{width}"
-            )
-        assert ("over the mobile setting" in capsys.readouterr().out) == (width == 50)
+@pytest.mark.parametrize(("madds", "noted"), [(600_000_000, False), (600_000_001, True)])
+def test_over_600_m_multiply_adds_is_noted(madds, noted, capsys, monkeypatch):
+    monkeypatch.setattr("model.count_madds", lambda net, shape: madds)
+    train_imagenet.train(**TRAIN | {"max_images": 10}, workers=0)
+    assert ("over the mobile setting" in capsys.readouterr().out) == noted

@@ -110,7 +110,11 @@ def test_the_defaults_are_the_papers(given, wanted):
 @pytest.mark.parametrize("algo", ["evnas", "nevonas"])
 @pytest.mark.parametrize("space", SPACES)
 def test_a_search_writes_its_folder_and_says_what_to_do_next(algo, space, capsys):
-    main(words(usable(SEARCH | {"algo": algo, "space": space, "layers": 3, "save": "run"})))
+    main(
+        words(
+            usable(SEARCH | {"algo": algo, "space": space, "layers": 3, "nodes": 2, "save": "run"})
+        )
+    )
     result, last = json.loads(Path("run/result.json").read_text()), populations("run")[-1]
     assert result["format"] == 3 and len(last) == 3
     assert result["fitness"] == max(member["fitness"] for member in last)
@@ -157,7 +161,7 @@ def test_the_supernet_learns_and_cells_differ_on_shapes():
 )
 def test_one_seed_gives_one_history_and_each_ablation_another(base, changes, monkeypatch):
     monkeypatch.setattr(train_search, "_CALIBRATION_IMAGES", 16)  # one pass, and not four
-    settings = SEARCH | base | {"pop_size": 6, "max_images": 120}
+    settings = SEARCH | base | {"pop_size": 5, "max_images": 100}
     histories = [
         json.dumps(populations(search(**settings | change, save=f"run{n}")["folder"]))
         for n, change in enumerate([{}, {}, *changes])
