@@ -92,14 +92,14 @@ class EvaluateFlags(LoadingFlags):
         "training)",
     )
     init_channels: int | None = flag(
-        None, f"the channels of the first cell {_DEFAULT_SIZE}", NETWORK, **WIDTH
+        None, f"the number of channels of the first cell {_DEFAULT_SIZE}", NETWORK, **WIDTH
     )
     layers: int | None = flag(
         None, f"the number of cells in a DARTS network {_DEFAULT_SIZE}", NETWORK, **LAYERS
     )
     num_cells: int | None = flag(
         None,
-        f"the cells in each stage of a NAS-Bench-201 network {_DEFAULT_SIZE}",
+        f"the number of cells in each stage of a NAS-Bench-201 network {_DEFAULT_SIZE}",
         NETWORK,
         **NUM_CELLS,
     )
@@ -121,7 +121,7 @@ class EvaluateFlags(LoadingFlags):
     )
     workers: int | None = flag(
         None,
-        "the processes that read images (default: up to 8 for an ImageNet network, else none)",
+        "the number of processes that read images (default: up to 8 for ImageNet, else none)",
         SPEED,
         low=0,
     )

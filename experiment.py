@@ -87,7 +87,12 @@ def _parser(with_name: bool) -> Parser:
         "benchmark runs (default: 200)",
     )
     add("--algos", nargs="+", metavar="NAME", help="the algorithms of benchmark (default: all)")
-    add("--sample", type=int, metavar="N", help="the cells that ranking scores (default: 200)")
+    add(
+        "--sample",
+        type=int,
+        metavar="N",
+        help="the number of cells that ranking scores (default: 200)",
+    )
     add = parser.add_argument_group("compare").add_argument
     add(
         "--arch",

@@ -166,7 +166,11 @@ class TrainFlags(RunFlags):
     )
 
     init_channels: int = flag(
-        DARTS.final_size[0], "the channels of the first cell", NETWORK, describes="network", **WIDTH
+        DARTS.final_size[0],
+        "the number of channels of the first cell",
+        NETWORK,
+        describes="network",
+        **WIDTH,
     )
     layers: int = flag(
         DARTS.final_size[1],
@@ -177,7 +181,7 @@ class TrainFlags(RunFlags):
     )
     num_cells: int = flag(
         NB201.final_size[1],
-        "the cells in each stage of a NAS-Bench-201 network",
+        "the number of cells in each stage of a NAS-Bench-201 network",
         NETWORK,
         describes="network",
         **NUM_CELLS,
@@ -203,7 +207,11 @@ class TrainFlags(RunFlags):
         describes="recipe",
     )
     warmup_epochs: int | None = flag(
-        0, "the epochs over which the learning rate rises", TRAINING, low=0, describes="recipe"
+        0,
+        "the number of epochs over which the learning rate rises",
+        TRAINING,
+        low=0,
+        describes="recipe",
     )
     auxiliary_weight: float = flag(
         0.4, "the weight of the auxiliary classifier's loss", TRAINING, low=0, describes="recipe"

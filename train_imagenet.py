@@ -57,11 +57,12 @@ class ImageNetFlags(ImageFlags, TrainFlags):
         TrainFlags,
         "warmup_epochs",
         None,
-        "the epochs over which the learning rate rises (default: 5 for a batch above 256, else 0)",
+        "the number of epochs over which the learning rate rises (default: 5 for a batch above "
+        "256, else 0)",
     )
     workers: int | None = flag(
         None,
-        "the processes that read images for each GPU (default: one per core, up to 8)",
+        "the number of processes that read images for each GPU (default: one per core, up to 8)",
         SPEED,
         low=0,
         on_resume="free",

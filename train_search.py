@@ -208,7 +208,7 @@ class SearchFlags(RunFlags):
 
     generations: int = flag(
         50,
-        "the number of generations; each trains the supernet for one epoch",
+        "the number of generations; in each, a supernet trains for one epoch",
         SEARCH,
         low=1,
         alias="epochs",
@@ -232,10 +232,12 @@ class SearchFlags(RunFlags):
     )
     nodes: int = flag(4, "the number of nodes in a DARTS cell", SEARCH, low=2, high=6)
 
-    init_channels: int = flag(16, "the channels of the supernet's first cell", NETWORK, **WIDTH)
+    init_channels: int = flag(
+        16, "the number of channels of the supernet's first cell", NETWORK, **WIDTH
+    )
     layers: int = flag(8, "the number of cells in the DARTS supernet", NETWORK, **LAYERS)
     num_cells: int = flag(
-        5, "the cells in each of the NAS-Bench-201 supernet's three stages", NETWORK, **NUM_CELLS
+        5, "the number of cells per stage of the NAS-Bench-201 supernet", NETWORK, **NUM_CELLS
     )
     train_portion: float = flag(
         0.5,

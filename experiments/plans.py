@@ -38,6 +38,8 @@ class Plan:
         def moved(path: Any) -> Any:
             if not (path and os.path.isabs(path)) or os.path.exists(path):
                 return path
+            if Path(path).anchor != Path(self.folder).anchor:  # another drive, on Windows
+                return path
             there = os.path.normpath(folder.resolve() / os.path.relpath(path, self.folder))
             return there if os.path.exists(there) else path
 

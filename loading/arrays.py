@@ -83,14 +83,15 @@ def _names(where: Path, names: list[str]) -> dict[str, dict[str, str]]:
         alike = len(matches) > 1 and len(naming.words(matches[0])) == len(naming.words(matches[1]))
         if split and alike and matches[0].lower() != f"{role}_{split}":
             raise UserError(
-                f"{where} has both {matches[0]} and {matches[1]}: name the one to use {role}_{split}"
+                f"{where} has both {matches[0]} and {matches[1]}: "
+                f"name the one to use {role}_{split}"
             )
         splits.setdefault(split, {})[role] = matches[0]
     return naming.settled(splits)
 
 
 def _array_of_groups(names: list[str], groups: str, split: str) -> str | None:
-    """Find a split's array of groups. Of several, the one with the shortest name wins."""
+    """Find a split's array of groups. Of several, the shortest name wins."""
     wanted = {*naming.words(groups)}
     ours = [name for name in names if (naming.split_of(name) or "train") == split]
     named = [name for name in ours if wanted and wanted <= {*naming.words(name)}]

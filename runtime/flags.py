@@ -224,7 +224,8 @@ def _add_argument(section: Any, field: Field[Any], has_other_defaults: bool) -> 
     help = rules.get("help", "")
     if field.default is not None and (field.default is not False or has_other_defaults):
         shown = ("on" if field.default else "off") if kind is bool else field.default
-        help += f" (default: {shown}{', or see the end' if has_other_defaults else ''})"
+        exceptions = "; the last section lists exceptions" if has_other_defaults else ""
+        help += f" (default: {shown}{exceptions})"
     if kind is bool:
         section.add_argument(*names, help=help, action="store_true")
         if field.default or has_other_defaults:  # it can be on without being asked for

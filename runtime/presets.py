@@ -4,7 +4,6 @@ A setting gets the default that its flag declares, then the value of every row b
 in order, and last whatever the user gave.
 """
 
-import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 import evolution
 
 Settings = dict[str, Any]  # the values of some flags, by name
+_FLAGS_PER_LINE = 4  # in --help
 
 
 def words(value: Any) -> list[Any]:
@@ -39,7 +39,7 @@ class Row(NamedTuple):
 
 
 def _is(name: str, *values: str) -> Rule:
-    return Rule(f"--{name} {' or '.join(values)}", lambda settings: settings[name] in values)
+    return Rule(f"--{name} {'/'.join(values)}", lambda settings: settings[name] in values)
 
 
 def _has(name: str) -> Rule:
@@ -177,17 +177,19 @@ def applying(rows: Sequence[Row], defaults: Settings, given: Settings) -> Settin
 
 
 def as_text(rows: Sequence[Row]) -> str | None:
-    """Format a table for the end of --help."""
-
-    def as_flag(name: str, value: Any) -> str:
-        if isinstance(value, bool):
-            return f"--{name}" if value else f"--no_{name}"
-        return f"--{name}\0{value.text if isinstance(value, Rule) else value}"  # \0 never wraps
-
-    lines = ["defaults that depend on other flags (later rows win, and your own flags beat all):"]
+    """Format a table as the last section of --help."""
+    if not rows:
+        return None
+    lines = ["defaults that depend on other flags (later rows win, but never over a given flag):"]
     for row in rows:
-        lines.append(f"  with {', '.join(condition.text for condition in row.conditions)}:")
-        flags = " ".join(as_flag(name, value) for name, value in row.values.items())
-        for line in textwrap.wrap(flags, 72, break_on_hyphens=False):
-            lines.append("      " + line.replace("\0", " "))
-    return "\n".join(lines) if rows else None
+        lines.append(f"  with {' and '.join(condition.text for condition in row.conditions)}:")
+        flags = [_as_flag(name, value) for name, value in row.values.items()]
+        for start in range(0, len(flags), _FLAGS_PER_LINE):
+            lines.append("      " + " ".join(flags[start : start + _FLAGS_PER_LINE]))
+    return "\n".join(lines)
+
+
+def _as_flag(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no_{name}"
+    return f"--{name} {value.text if isinstance(value, Rule) else value}"

@@ -127,7 +127,11 @@ class RunFlags(DataFlags):
     )
 
     batch_size: int = flag(
-        64, "the images in a training step, over all GPUs", TRAINING, low=2, describes="recipe"
+        64,
+        "the number of images in a training step, over all GPUs",
+        TRAINING,
+        low=2,
+        describes="recipe",
     )
     learning_rate: float = flag(
         0.025, "the initial learning rate", TRAINING, above=0, describes="recipe"

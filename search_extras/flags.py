@@ -65,8 +65,8 @@ class ExtraSearchFlags(SearchFlags):
     )
     race: bool = flag(
         False,
-        "score faster, by dropping the worse half of the candidates after a part of the "
-        "validation images, again and again",
+        "score on the supernet faster, by successive halving: after each part of the validation "
+        "images, the worse half of the candidates drops out",
         SEARCH,
     )
     max_queries: int | None = flag(
@@ -80,7 +80,10 @@ class ExtraSearchFlags(SearchFlags):
         None, "the most parameters that the trained network may have, in millions", LIMITS, above=0
     )
     max_madds: float | None = flag(
-        None, "the most multiply-adds that it may take for an image, in millions", LIMITS, above=0
+        None,
+        "the most multiply-adds per image that the trained network may have, in millions",
+        LIMITS,
+        above=0,
     )
     final_channels: int | None = flag(
         None,

@@ -107,7 +107,7 @@ def test_the_c_kernels_do_not_depend_on_the_size_of_a_long(monkeypatch):
     monkeypatch.setattr(ctypes, "c_long", ctypes.c_int32)
     monkeypatch.setattr(ctypes, "c_ulong", ctypes.c_uint32)
     monkeypatch.setattr(kernels, "_shape", functools.cache(kernels._shape.__wrapped__))
-    assert_like_plain(toy_supernet(DARTS, 8), torch.randn(3, 3, 8, 8), torch.rand(2, 14, 8))
+    assert_like_plain(toy_supernet(DARTS, 16), torch.randn(4, 3, 16, 16), torch.rand(2, 14, 8))
     assert_winograd_like_torch(2)
     for source in Path(kernels.__file__).parent.glob("*.c"):
         assert "long" not in re.findall(r"\w+", re.sub(r"(?s)/\*.*?\*/", "", source.read_text()))
