@@ -1,4 +1,4 @@
-"""What racing and lower precision do to the ranking, on the supernet that a search has trained.
+"""Measure how --race and lower precision change the ranking of cells on a trained supernet.
 
     python benchmarks/approximations.py RUN_FOLDER
 
@@ -25,7 +25,7 @@ from train_search import SearchFlags
 
 
 def answers(scorer, genes, images):
-    """Whether each individual is right about each of the first validation images."""
+    """Return whether each individual classifies each of the first validation images correctly."""
     rows, batches = [], list(torch.arange(images).split(scorer.eval_batch_size))
     for one in utils.Progress("scoring")(genes, len(genes)):
         alpha = torch.from_numpy(scorer.space.decode(one, 1)).float().to(scorer.device)
@@ -37,7 +37,11 @@ def answers(scorer, genes, images):
 
 
 def replay(right):
-    """One race: the winner's loss in points, and tau over all and over the true lower half."""
+    """Simulate one race from the stored answers.
+
+    Return how many points its winner lies below the best cell, and Kendall's tau between its
+    ranking and the full one: over all cells, and over the worse half.
+    """
     raced = racing.race(lambda who, start, stop: right[who, start:stop].sum(1), *right.shape)
     true = 100 * right.mean(1)
     lower = np.argsort(true)[: len(true) // 2]
@@ -46,10 +50,12 @@ def replay(right):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run")
-    parser.add_argument("--cells", type=int, default=80)
-    parser.add_argument("--races", type=int, default=200)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("run", help="the folder of a search that has trained a supernet")
+    parser.add_argument("--cells", type=int, default=80, help="the size of the pool (default: 80)")
+    parser.add_argument("--races", type=int, default=200, help="the number of races (default: 200)")
     args = parser.parse_args()
     given, run = {"resume": args.run, "precision": "float32"}, resuming.open_run(Path(args.run))
     flags = resuming.resumed_flags(SearchFlags, given)

@@ -3,8 +3,8 @@
     python benchmarks/check_device.py --device cuda
     python benchmarks/check_device.py --device cuda --only      the checks alone
 
-Results come as they are known, the most important first: the papers' networks against the plain
-definition, their speed, whole runs, and rarer cases. What would begin too close to the end of
+It prints the most important results first: whether the papers' networks agree with the plain
+modules, their speed, whole runs, and rarer cases. A step that would begin too close to the end of
 --minutes is listed as not run. The exit status is an error if a check fails.
 """
 
@@ -43,7 +43,7 @@ RESERVE = 60  # seconds; a step is meant to take less on a GPU
 
 
 def network(device, kind, width, depth, sides, **more):
-    """(what, error, limit) of the device's back end against the plain definition."""
+    """Compare the device's back end with the plain modules. Yield (what, error, limit)."""
     torch.manual_seed(0)
     if kind in SPACES:
         net, more["gene_shape"] = SPACES[kind].supernet(width, 10, depth), SPACES[kind].gene_shape
@@ -55,7 +55,7 @@ def network(device, kind, width, depth, sides, **more):
 
 
 def pooling(device):
-    """The one known wrong kernel, against the CPU's."""
+    """Compare average pooling's gradient with the CPU's. CUDA has had a wrong kernel for it."""
     x, grads = torch.randn(4, 16, 9, 9, generator=torch.Generator().manual_seed(0)), []
     ours = operations.OPS["avg_pool_3x3"](16, 1, False)
     for pool, maps in (
@@ -67,7 +67,7 @@ def pooling(device):
 
 
 def interrupted_and_resumed(run, folder, **settings):
-    """The history of a run that is stopped after its first checkpoint, and then continued."""
+    """Stop a run after its first checkpoint, resume it, and return its history."""
     save = run_folder.RunFolder.save
 
     def save_and_stop(folder, state):
@@ -84,7 +84,10 @@ def interrupted_and_resumed(run, folder, **settings):
 
 
 def whole_run(run, settings, fallbacks=0):
-    """The run must learn, and must repeat when a resume moves its eager and its replayed steps."""
+    """Check that a run learns, and that it gives the same result if it is stopped and resumed.
+
+    After a resume, other steps run eagerly, and other steps are replayed from a CUDA graph.
+    """
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()) as said,
@@ -110,7 +113,7 @@ class Unrecordable(nn.Module):
 
 
 def with_operation(kind, settings, fallbacks=0):
-    """A search with a user's operation in the place of NAS-Bench-201's pooling."""
+    """Check a search in which a user's operation replaces NAS-Bench-201's pooling."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(operations.OPS, avg_pool_3x3=lambda *_: kind()))
         if fallbacks:  # a recording is tried only if the operation passes for a known one
@@ -131,7 +134,10 @@ def two_processes(device, settings):
 
 
 def steps(setup, timings):
-    """(name, function) in order of importance. A check yields (what, error, limit)."""
+    """Yield (name, function) for each check and timing, the most important first.
+
+    A check's function yields (what, error, limit).
+    """
     device, toy = setup.device, setup.toy
     records = backends.fastest(device) is backends.Cuda
 
@@ -187,7 +193,9 @@ def steps(setup, timings):
 def main():
     parser = speed.parser(__doc__)
     parser.set_defaults(only=["darts", "nb201", "final"])
-    parser.add_argument("--minutes", type=float, help="(default: 10 on a GPU, else no limit)")
+    parser.add_argument(
+        "--minutes", type=float, help="the time limit (default: 10 on a GPU, and none on a CPU)"
+    )
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     start, device, failed = time.monotonic(), devices.choose_device(None, args.device), 0

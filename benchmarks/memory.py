@@ -40,7 +40,7 @@ _WAITS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 class Trace(TorchDispatchMode):
-    """Counts the bytes that are alive, and what a CUDA graph could not hold."""
+    """Counts the bytes in use, and the operations that a CUDA graph could not record."""
 
     def __init__(self):
         super().__init__()
@@ -66,7 +66,7 @@ class Trace(TorchDispatchMode):
 
 
 class NoKernels:
-    """Triton's kernels write only into tensors that they are given."""
+    """Stands in for the Triton kernels, which allocate no memory of their own."""
 
     def __getitem__(self, grid):
         return lambda *arguments, **options: None
@@ -75,7 +75,7 @@ class NoKernels:
 
 
 def _to(net, device, memory_format=torch.channels_last):
-    """Module.to cannot swap fake tensors."""
+    """Replace a network's tensors with fake ones on `device`, which Module.to cannot do."""
     for tensors in (x for module in net.modules() for x in (module._parameters, module._buffers)):
         for name, x in tensors.items():
             if x is not None:
@@ -86,7 +86,7 @@ def _to(net, device, memory_format=torch.channels_last):
 
 
 class Noise:
-    """A split of any length, which takes no memory between its batches."""
+    """Stands in for a split of any length, and takes no memory between its batches."""
 
     def __init__(self, count, spec):
         self.count, self.spec, self.device = count, spec, GPU
@@ -101,7 +101,10 @@ class Noise:
 
 
 def trace(command, precision="bfloat16", capability=(8, 6)):
-    """(GB, faults). Each recorded function keeps its own memory, so their peaks add up."""
+    """Return a command's GPU memory in GB, and the operations that a CUDA graph cannot record.
+
+    Each CUDA graph keeps its own memory, so their peaks are added up.
+    """
     traces, fake = [], FakeTensorMode(allow_non_fake_inputs=True)
 
     def traced(function):

@@ -1,9 +1,9 @@
-"""Optuna's samplers on NAS-Bench-201's table, to set beside `experiment.py benchmark`.
+"""Run Optuna's samplers on NAS-Bench-201's table, for comparison with `experiment.py benchmark`.
 
     pip install optuna scipy
     python benchmarks/optuna_peers.py nas_bench_201.csv --sampler GPSampler --seeds 20
 
-Each edge is one categorical parameter. As in our searches, a cell that comes again is free.
+Each edge is one categorical parameter. As in our searches, a repeated cell costs no query.
 """
 
 import argparse
@@ -23,7 +23,7 @@ MOST_TRIALS = 3  # times the queries, for a sampler that keeps to cells that it 
 
 
 def picks(sampler, table, column, queries, top):
-    """After each distinct cell, the best so far."""
+    """Run one search, and return the best cell so far after each query."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -43,15 +43,34 @@ def picks(sampler, table, column, queries, top):
 
 
 def main():
-    import optuna
-
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("table")
-    parser.add_argument("--sampler", choices=["GPSampler", "TPESampler"], default="GPSampler")
-    parser.add_argument("--columns", nargs="+", default=COLUMNS)
-    parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--max_queries", type=int, default=100)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("table", help="NAS-Bench-201's accuracies, as nasbench.py reads them")
+    parser.add_argument(
+        "--sampler",
+        choices=["GPSampler", "TPESampler"],
+        default="GPSampler",
+        help="Optuna's search algorithm (default: GPSampler)",
+    )
+    parser.add_argument(
+        "--columns",
+        nargs="+",
+        default=COLUMNS,
+        help="the columns to search (default: the three validation accuracies)",
+    )
+    parser.add_argument(
+        "--seeds", type=int, default=20, help="the number of searches of each column (default: 20)"
+    )
+    parser.add_argument(
+        "--max_queries",
+        type=int,
+        default=100,
+        help="the number of distinct cells that a search may score (default: 100)",
+    )
     args = parser.parse_args()
+    import optuna  # only now, so that --help works without it
+
     table = nasbench.Table(args.table)
     for column in args.columns:
         top, runs = np.max([table.accuracy(cell, column) for cell in table.cells()]), []

@@ -1,9 +1,9 @@
 """Measure `--preset own` against plain_cnn.py. Run nothing else meanwhile.
 
     python benchmarks/own.py eurosat.npz omniglot.npz            accuracy in equal time
-    python benchmarks/own.py eurosat.npz --front                 and at equal MACs
+    python benchmarks/own.py eurosat.npz --front                 accuracy at equal multiply-adds
 
-Every command has a process of its own. Finished ones are kept in --save.
+Every search and training runs in a new process. Finished ones are kept in --save, and not repeated.
 """
 
 import argparse
@@ -28,7 +28,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def timed(folder, script, *arguments):
-    """Its seconds, its peak GB and its output."""
+    """Run a script, unless it has run before. Return its seconds, peak memory and output."""
     record = Path(f"{folder}.json")
     if not record.exists():
         record.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,11 @@ def trained(folder, arch, data, seeds):
 
 
 def plain(folder, data, search, width, rivals, seeds):
-    """It aims at the seconds of our whole command, and gets at least those of our epochs."""
+    """Train the plain CNN for as long as `rivals`, our trainings, took.
+
+    Its epochs are chosen to fill the time of our whole command. If it ends sooner than our epochs
+    alone did, it is trained again for longer.
+    """
     mirrors = json.loads((search / "config.json").read_text())["splits"]["spec"]["mirrors"]
     flags = ["benchmarks/plain_cnn.py", data, "--width", width, *["--flip"] * bool(mirrors)]
 
@@ -99,7 +103,10 @@ def in_equal_time(folder, data, seeds):
 
 
 def at_equal_macs(folder, data, seeds):
-    """The front's largest, middle and smallest, beside the narrowest CNN with as many MACs."""
+    """Compare the largest, middle and smallest network of a front with the plain CNN.
+
+    Each meets the narrowest CNN that has at least as many multiply-adds.
+    """
     flags, search = ["--preset", "own", "--objectives", "accuracy", "madds"], folder / "front"
     outcome = ours(search, "train_search.py", *flags, "--dataset", data)
     front, shape = outcome["front"], plain_cnn.images(np.load(data)["x_train"][:1]).shape[1:]
@@ -117,11 +124,28 @@ def at_equal_macs(folder, data, seeds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="+", type=Path)
-    parser.add_argument("--front", action="store_true")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--save", type=Path, default=Path("runs/own"))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", nargs="+", type=Path, help=".npz files, as plain_cnn.py reads them")
+    parser.add_argument(
+        "--front",
+        action="store_true",
+        help="compare three networks from a Pareto front of accuracy and multiply-adds",
+    )
+    parser.add_argument(
+        "--seeds",
+        type=int,
+        nargs="+",
+        default=[0, 1, 2],
+        help="the trainings' seeds (default: 0 1 2)",
+    )
+    parser.add_argument(
+        "--save",
+        type=Path,
+        default=Path("runs/own"),
+        help="the folder for the runs (default: runs/own)",
+    )
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     for path in args.data:

@@ -1,8 +1,9 @@
-"""What a user would write instead of searching: six convolutions and a one-cycle schedule.
+"""Train the CNN that a user might write by hand: six convolutions and a one-cycle schedule.
 
     python benchmarks/plain_cnn.py DATA.npz [--flip] [--epochs 15] [--width 16] [--seeds 0 1]
 
-Prints the test accuracy and seconds of each seed. The arrays are bytes, with channels last or none.
+It prints the test accuracy and the seconds of each seed. The file holds x_train, y_train, x_test
+and y_test. Its images are bytes, with the channels last or absent.
 """
 
 import argparse
@@ -70,12 +71,20 @@ def accuracy(data, args):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data")
-    parser.add_argument("--flip", action="store_true")
-    parser.add_argument("--epochs", type=int, default=15)
-    parser.add_argument("--width", type=int, default=16)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", help="an .npz file")
+    parser.add_argument(
+        "--flip", action="store_true", help="flip training images left-right at random"
+    )
+    parser.add_argument("--epochs", type=int, default=15, help="the number of epochs (default: 15)")
+    parser.add_argument(
+        "--width", type=int, default=16, help="the first layer's channels (default: 16)"
+    )
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=[0, 1], help="the trainings' seeds (default: 0 1)"
+    )
     args = parser.parse_args()
     for seed in args.seeds:
         torch.manual_seed(seed)

@@ -1,4 +1,4 @@
-"""The table of docs/measurements.md: what each search picks in NAS-Bench-201.
+"""Compare the NAS-Bench-201 cells that --preset fast finds with random and with the largest cells.
 
     python benchmarks/quality.py nas_bench_201.csv --dataset cifar10
 
@@ -27,11 +27,26 @@ LIMIT = 0.4
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table")
-    parser.add_argument("--dataset", default="cifar10")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(200, 210))
-    parser.add_argument("--save", type=Path, default=Path("runs/quality"))
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("table", help="NAS-Bench-201's accuracies, as nasbench.py reads them")
+    parser.add_argument(
+        "--dataset", default="cifar10", help="the images to search on (default: cifar10)"
+    )
+    parser.add_argument(
+        "--seeds",
+        type=int,
+        nargs="+",
+        default=range(200, 210),
+        help="the searches' seeds (default: 200 to 209)",
+    )
+    parser.add_argument(
+        "--save",
+        type=Path,
+        default=Path("runs/quality"),
+        help="the folder for the searches (default: runs/quality)",
+    )
     args = parser.parse_args()
     table, sizes = nasbench.Table(args.table), Sizes(NB201, 10, (3, 32, 32))
     params = {str(cell): sizes(NB201.encode(cell))[0] / 1e6 for cell in table.cells()}
@@ -57,7 +72,7 @@ def main():
             name = f"fast-{algo}{under}"
             row(name, [pick(name, seed, algo=algo, **fast) for seed in args.seeds])
         cells = []
-        for seed in args.seeds:  # as many cells as the hungrier of the two searches scored
+        for seed in args.seeds:  # random search gets the larger of the two searches' budgets
             folders = [args.save / f"fast-{a}{under}" / str(seed) for a in ("evnas", "nevonas")]
             budget = max(len(load_tensors(f / "checkpoint.pt")["known"]) for f in folders)
             random = {"algo": "random", "generations": 1, "pop_size": budget}

@@ -1,12 +1,12 @@
 """Time evnas beside the plain networks of baseline.py. Run nothing else meanwhile.
 
-    python benchmarks/speed.py                          some hours on two cores
+    python benchmarks/speed.py                          takes some hours on two cores
     python benchmarks/speed.py --compile_minutes 0      without the baseline under torch.compile
     python benchmarks/speed.py --only darts nb201       some of the sections
 
-Each measurement has a process of its own, so that its peak memory is its own. The images are
-noise, which takes as long as any others; the loader's are JPEGs.
-Figures are medians, with the range in brackets.
+Each measurement runs in a new process, so that its peak memory can be told apart. The networks get
+random images, which take as long as real ones, and the image loader gets JPEG files. Figures are
+medians, with the range in brackets.
 """
 
 import argparse
@@ -49,7 +49,10 @@ def spread(values):
 
 
 def compare(name, plain, ours):
-    """Each side is (rates, peak GB). The ratio's range sets the extremes against each other."""
+    """Print the speed-up of `ours` over `plain`. Each is (images per second, peak GB).
+
+    The range runs from our slowest repeat against their fastest, to the reverse.
+    """
     ratio = np.median(ours[0]) / np.median(plain[0])
     low, high = ours[0].min() / plain[0].max(), ours[0].max() / plain[0].min()
     print(
@@ -68,7 +71,7 @@ def compare_compiled(ours, measure, setup, *arguments):
 
 
 def has_bfloat16(setup):
-    """A processor that only emulates it would take hours."""
+    """Tell whether the device has bfloat16. A CPU that emulates it would take hours to time."""
     return setup.device.type != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
@@ -91,7 +94,10 @@ def scoring(setup, space):
 
 
 def training(setup, kind, batch_size):
-    """We keep the recipe's batch. The baseline gets its fastest, but its memory is the recipe's."""
+    """Compare the speed of training. evnas uses `batch_size`.
+
+    The baseline uses the faster of two batch sizes, but its memory is measured at `batch_size`.
+    """
     batch_size = 4 if setup.toy else batch_size
     other = batch_size // 2 if setup.device.type == "cpu" else batch_size * 2
     tried = {size: alone(plain_training, setup, kind, size) for size in (batch_size, other)}
@@ -152,14 +158,14 @@ def loader(setup):
 
 
 def share_of_the_machine(setup, kind, rates, passes):
-    """The definition's convolutions a second, against the most that the machine computes."""
+    """Print the plain network's multiply-adds at our speed, as a share of the machine's peak."""
     if setup.quick or setup.toy:
         return
     net, alpha = setup.plain(kind)
     net.forward = lambda x: type(net).forward(net, x, *alpha)
     madds, peak = model.count_madds(net, (3, 32, 32)), alone(madds_a_second, setup)[0]
     share = 100 * passes * madds * np.median(rates) / peak
-    print(f"  {madds / 1e6:.0f} M MACs: {share:.0f} % of {peak / 1e9:.0f} G a second")
+    print(f"  {madds / 1e6:.0f} M MACs: {share:.0f} % of the peak of {peak / 1e9:.0f} G a second")
 
 
 def scaling(setup):
@@ -206,17 +212,33 @@ def parser(description):
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the best here)")
-    parser.add_argument("--only", nargs="*", choices=SECTIONS, default=SECTIONS, help="timings")
-    parser.add_argument("--photographs", help="time the loader on this train/CLASS/ folder too")
-    parser.add_argument("--toy", action="store_true", help="tiny sizes, to see that it runs")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    parser.add_argument(
+        "--only",
+        nargs="*",
+        choices=SECTIONS,
+        default=SECTIONS,
+        metavar="SECTION",
+        help=f"time only these of the sections {', '.join(SECTIONS)}",
+    )
+    parser.add_argument(
+        "--photographs",
+        metavar="FOLDER",
+        help="also time the image loader on this folder, which holds train/CLASS/",
+    )
+    parser.add_argument("--toy", action="store_true", help="use tiny sizes, to see that it runs")
     return parser
 
 
 if __name__ == "__main__":
     with utils.one_line_errors():
         own = parser(__doc__)
-        own.add_argument("--compile_minutes", type=float, default=30, help="for each network")
+        own.add_argument(
+            "--compile_minutes",
+            type=float,
+            default=30,
+            help="the time that torch.compile may take for each baseline network (default: 30)",
+        )
         args = own.parse_args()
         device = devices.choose_device(None, args.device)
         report(Setup(device, args.toy, False, args.photographs, args.compile_minutes), args.only)

@@ -45,7 +45,7 @@ class Setup:
     toy: bool = False  # small enough for a test; the figures then mean nothing
     quick: bool = False  # fewer of the baseline's batch sizes and, on a GPU, one process
     photographs: str | None = None  # for the loader: a folder with train/CLASS/
-    compile_minutes: float = 0  # that torch.compile may take over a network of the baseline
+    compile_minutes: float = 0  # the time limit of torch.compile, for each baseline network
 
     def __post_init__(self):
         self.images, self.repeats, self.pop_size = (32, 1, 3) if self.toy else (2048, 3, 50)
@@ -53,7 +53,7 @@ class Setup:
         self.supernet = {"init_channels": 4, "layers": 3, "num_cells": 1} if self.toy else {}
 
     def steps_for(self, kind):
-        """Training steps to a timing."""
+        """Return how many training steps make up one timing."""
         return 1 if self.toy else 40 if kind in _QUICK else 3 if self.device.type == "cpu" else 10
 
     def seconds(self, work, repeats=None):
@@ -79,7 +79,7 @@ class Setup:
         return train_search.Supernet(flags, self.data(train, val), self.device)
 
     def final_flags(self, kind="final"):
-        if kind == "own":  # with Muon, which the baseline is spared
+        if kind == "own":  # this trains with Muon, and the baseline with the cheaper SGD
             return train_final.TrainFlags.resolve(_OWN)
         if kind == "PlainCNN":
             arch = read_arch(kind)
@@ -91,7 +91,7 @@ class Setup:
         return train_final.TrainFlags.resolve(self.supernet | {"arch": str(genotypes.EvNAS_A)})
 
     def plain(self, kind):
-        """The baseline's network, and what it takes after the images."""
+        """Return the baseline's network, and the arguments that it takes beside the images."""
         if kind == "own":
             return baseline.Own(16, 10).to(self.device), []
         if kind == "small":
@@ -109,7 +109,10 @@ class Setup:
 
 @contextlib.contextmanager
 def compiling(setup, net, compiled, by_edge):
-    """Around a network's first calls. The DARTS supernet is too large to compile as one graph."""
+    """Apply torch.compile if `compiled`, and limit the time of the first calls made inside.
+
+    `by_edge` compiles each edge alone, because the DARTS supernet is too large for one graph.
+    """
 
     def give_up(*_):
         raise TimeoutError("out of time")
@@ -155,14 +158,14 @@ def _with_memory(measure, setup, *arguments):
 
 
 def alone(measure, setup, *arguments):
-    """(measure(setup, *arguments), peak GB), from a new process."""
+    """Call `measure` in a new process. Return its result, and the peak memory in GB."""
     if setup.toy or (setup.quick and setup.device.type == "cuda"):
         return _with_memory(measure, setup, *arguments)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_with_memory, measure, setup, *arguments).result()
 
 
-# The measurements. Unless named otherwise they return images a second, one figure a repeat.
+# Unless its name says otherwise, a measurement returns the images per second of each repeat.
 
 
 @torch.no_grad()
@@ -180,7 +183,7 @@ def plain_scoring(setup, space, batch_size, images, compiled=False):
 
 
 def our_scoring(setup, space, precision="auto"):
-    """Whole candidates: calibration, folding and normalising the images are counted."""
+    """Time the scoring of a candidate, with the preparing of its batch norms and its images."""
     scorer = setup.fitness(space, 64, setup.scored, precision=precision)
     alpha = torch.rand(SPACES[space].gene_shape, device=setup.device)
     for _ in range(getattr(scorer.backend, "calls_to_replay", 1)):
@@ -215,7 +218,7 @@ def plain_training(setup, kind, batch_size, compiled=False):
 
 
 def our_epoch(setup, kind, batch_size, **settings):
-    """A function that runs the scripts' own loop, augmentation included."""
+    """Return a function that runs one epoch of the scripts' own loop, with augmentation."""
     images, settings = setup.steps_for(kind) * batch_size, settings | {"batch_size": batch_size}
     if kind in SPACES:
         return partial(setup.fitness(kind, images, 2, **settings).train, individuals(kind, 2), 0)
@@ -230,7 +233,7 @@ def our_training(setup, kind, batch_size, precision="auto"):
 
 
 def gains_over_plain(setup, kind, precision):
-    """How many times as fast as --backend plain in float32, with the two taking turns."""
+    """Return the speed-ups over --backend plain in float32. The two are timed in turns."""
     batch_size = 4 if setup.toy else 64
     plain = our_epoch(setup, kind, batch_size, backend="plain", precision="float32")
     ours = our_epoch(setup, kind, batch_size, precision=precision)
@@ -239,7 +242,7 @@ def gains_over_plain(setup, kind, precision):
 
 
 def generation_seconds(setup):
-    """A whole search of one generation, from reading the images to the last file."""
+    """Time a whole search of one generation, from reading the images to writing the last file."""
     with tempfile.TemporaryDirectory() as folder:
         (x, y), (x_val, y_val) = noise(setup.images), noise(setup.images)
         arrays = {"x_train": x, "y_train": y, "x_val": x_val, "y_val": y_val}
@@ -252,7 +255,10 @@ def generation_seconds(setup):
 
 
 def madds_a_second(setup):
-    """A wide convolution at its best. On AMD's processors a matrix product falls far short."""
+    """Return the machine's peak multiply-adds per second, measured with a wide convolution.
+
+    A matrix product would fall far short of the peak on AMD's processors.
+    """
     n = 64 if setup.device.type == "cpu" else 2048  # enough to keep the device busy
     shapes, layout = [(n, 128, 18, 18), (128, 128, 3, 3)], torch.channels_last
     x, weight = (torch.randn(size).to(setup.device, memory_format=layout) for size in shapes)
@@ -290,7 +296,7 @@ def loading_seconds(setup, count, streamed):
 
 
 def loader_rates(setup, folder, ours):
-    """Training batches of 224 pixels, from two workers. Each pass starts as an epoch does."""
+    """Time two workers that load 224-pixel training batches. Each epoch's start is included."""
     from torchvision import transforms
     from torchvision.datasets import ImageFolder
 
@@ -312,7 +318,7 @@ def loader_rates(setup, folder, ours):
 
 
 def write_jpegs(folder, count, size):
-    """Smooth colours under some grain, which take about as many bytes a pixel as a photograph."""
+    """Write JPEGs of smooth colours and grain, which compress about as much as photographs."""
     rng = np.random.default_rng(0)
     for n, split in enumerate(["train"] * count + ["val"] * 2):
         if n < 2:

@@ -1,4 +1,4 @@
-"""Writes backends/digests.py, after a change that the back ends have followed.
+"""Write backends/digests.py. Run this after you change a network and its back ends together.
 
 PYTHONPATH=. python tools/renew_digests.py
 """

@@ -35,7 +35,7 @@ __path__ = _find_in({root!r}, {root!r} + "/.")
 
 
 def _rewritten(path: Path, text: str, rules: list[tuple[str, str]], names: list[str]) -> str:
-    """A module's text in the package. `path` is relative to the root."""
+    """Return a module's text with relative imports. `path` is relative to the root."""
     for pattern, relative in rules:
         text = re.sub(pattern, relative.format("." * len(path.parts)), text)
     for node in ast.walk(ast.parse(text)):
