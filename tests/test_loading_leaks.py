@@ -107,7 +107,7 @@ def test_copies_leave_a_users_own_test_split_and_are_never_tested_on(script, var
         script.train(**settings)
     save_noise("test/0/new.png", "test/1/new.png")
     script.train(**settings, save="run")
-    assert "left out: 20 test images that are copies" in capsys.readouterr().out
+    assert "left out: 20 test images that are near-duplicates" in capsys.readouterr().out
     assert count_tested(workers=0) == count_tested(workers=0, dataset="set/test") == 2
     with pytest.raises(UserError, match="trained on all of the images"):
         count_tested(dataset="set/train")
