@@ -23,14 +23,13 @@ Any flag of train_search.py goes to all searches that can use it. In compare, an
 train_final.py goes to all trainings. To continue, repeat the command or give --resume alone.
 """
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import utils
-from experiments import benchmark, comparison, plans, searches, series
+from experiments import benchmark, comparison, plans, ranking, searches, series
 from experiments.plans import Plan
 from runtime.flags import Parser
 from runtime.presets import Settings
@@ -57,7 +56,8 @@ def _parser(with_name: bool) -> Parser:
         type=int,
         nargs="+",
         metavar="N",
-        help="the seeds of each row (default: as many as in the paper, from 18 on)",
+        help="the seeds that this command runs. The tasks of a job array may each run their own, "
+        "in one folder. (default: as many as in the paper, from 18 on)",
     )
     add("--save", metavar="FOLDER", help="the experiment's folder (default: runs/NAME)")
     add("--resume", metavar="FOLDER", help="continue the experiment in this folder")
@@ -76,9 +76,19 @@ def _parser(with_name: bool) -> Parser:
     add("--table", metavar="FILE", help="look the results up in this table of trained cells")
     add(
         "--column",
+        type=str.lower,
         help="the column of --table that is plotted, ranked or searched (default: the data set's "
         "test accuracy; in benchmark, every validation column)",
     )
+    for name, better in ("minimise", "lower"), ("maximise", "higher"):
+        add(
+            f"--{name}",
+            f"--{name.replace('ise', 'ize')}",
+            nargs="+",
+            type=str.lower,
+            metavar="COLUMN",
+            help=f"the columns of --table in which {better} is better, if their names do not say",
+        )
     add(
         "--repeats",
         type=int,
@@ -116,6 +126,8 @@ def _check(name: str, args: Any, rest: list[str]) -> None:
         "train": [x for x in _names() if x not in ("ranking", "benchmark")],
         "table": of_searches,
         "column": of_searches,
+        "minimise": of_searches,
+        "maximise": of_searches,
         "repeats": ["evnas_protocol", "benchmark"],
         "algos": ["benchmark"],
         "sample": ["ranking"],
@@ -125,6 +137,8 @@ def _check(name: str, args: Any, rest: list[str]) -> None:
     for option, names in takers.items():
         if getattr(args, option) is not None and name not in names:
             raise UserError(f"{name} does not take --{option}, which is for {', '.join(names)}")
+    if name == "benchmark" and args.repeats and args.seeds:
+        raise UserError("--repeats and --seeds both set the seeds of benchmark: give one of them")
     if args.params is not None and not args.params > 0:
         raise UserError(f"--params must be above 0, not {args.params}")
     if any(word.partition("=")[0] == "--seed" for word in rest):
@@ -142,6 +156,7 @@ def _options(args: Any) -> Settings:
     table = args.table and str(Path(args.table).expanduser().resolve())
     options = {"table": table, "column": args.column, "repeats": args.repeats}
     options |= {"sample": args.sample, "seeds": args.seeds}
+    options |= {"minimise": args.minimise, "maximise": args.maximise}
     return {name: x for name, x in options.items() if x is not None}
 
 
@@ -152,11 +167,14 @@ def _new_plan(args: Any, rest: list[str], folder: Path) -> Plan:
     if args.name == "compare" and not args.arch:
         raise UserError("compare needs --arch")
     plan = replace(Plan(args.name, {}, [], str(folder.resolve())), **_options(args))
+    for option in "column", "minimise", "maximise":
+        if getattr(args, option) and not args.table:
+            raise UserError(f"--{option} needs a --table")
     if args.train is not None:
         training = plans.quoted_flags(TrainFlags, args.train, "--train")
         plan.training = plans.with_absolute_paths(training, TrainFlags.resolve(training))
-    module = {"benchmark": benchmark, "compare": comparison}.get(args.name, searches)
-    return module.complete(plan, args, rest)
+    modules = {"benchmark": benchmark, "compare": comparison, "ranking": ranking}
+    return modules.get(args.name, searches).complete(plan, args, rest)
 
 
 def _stored_plan(args: Any, rest: list[str], folder: Path) -> tuple[Plan, Settings]:
@@ -171,6 +189,8 @@ def _stored_plan(args: Any, rest: list[str], folder: Path) -> tuple[Plan, Settin
             f"--resume keeps the plan of {folder}, so it cannot take --{min(fixed)}: to add rows, "
             "repeat the whole command with them"
         )
+    if plan.name == "benchmark" and (args.column or args.minimise or args.maximise):
+        raise UserError(f"the columns of {folder} are fixed: for another, choose a new --save")
     if overrides.keys() & {"gpu", "device"}:  # either replaces both
         overrides = {"gpu": None, "device": None} | overrides
     if plan.name == "benchmark" and args.repeats:  # which counts its seeds
@@ -221,7 +241,7 @@ def _parse(argv: list[str]) -> tuple[Any, list[str]]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors():
-        argv = _with_lone_flags_quoted(sys.argv[1:] if argv is None else argv)
+        argv = _with_lone_flags_quoted(utils.command_line(argv))
         args, rest = _parse(argv)
         if not (args.name or args.resume):
             raise UserError(f"name one of {', '.join(_names())}")
@@ -233,6 +253,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         kinds: dict[str, type[series.Experiment]] = {
             "benchmark": benchmark.Benchmark,
             "compare": comparison.Comparison,
+            "evnas_protocol": searches.EvnasProtocol,
+            "nevonas_front": searches.NevonasFront,
+            "ranking": ranking.Ranking,
         }
         experiment = kinds.get(plan.name, searches.Searches)(plan, folder, overrides)
         experiment.run(argv, accepts_other_code=bool(args.resume))

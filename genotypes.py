@@ -163,6 +163,18 @@ def nested(cell: Genotype) -> Genotype:
     return cell._replace(normal=by_node(cell.normal), reduce=by_node(cell.reduce))
 
 
+def in_order(cell: Cell) -> Cell:
+    """Sort each node's two entries. Their order means nothing, so one cell gets one text."""
+    if isinstance(cell, Genotype201):
+        return cell
+
+    def entries(nodes: Any) -> list[tuple[str, int]]:
+        return [entry for node in nodes for entry in sorted(node, key=lambda x: (x[1], x[0]))]
+
+    normal, normal_concat, reduce, reduce_concat = nested(cell)
+    return Genotype(entries(normal), sorted(normal_concat), entries(reduce), sorted(reduce_concat))
+
+
 def connections(cell: Cell) -> list[tuple[str, int, int, str]]:
     """Return a cell's edges, as (cell type, source state, target state, operation)."""
     if isinstance(cell, Genotype201):

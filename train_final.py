@@ -47,6 +47,7 @@ class Trainer:
         self.flags, self.data, shape = flags, data, data.spec.shape
         torch.manual_seed(utils.mix_seed(flags.seed))
         self.net = flags.build_network(data)
+        self.net.drop_path_prob = 0.0
         self.sizes = model.sizes(self.net, shape)
 
         # `backend(images)` computes `net(images)`, faster where it can.
@@ -237,6 +238,17 @@ class TrainFlags(RunFlags):
         False, "draw equally many images of each class in every epoch", IMAGES, describes="recipe"
     )
 
+    def unused(self) -> dict[str, str]:
+        reasons, space = super().unused(), self.space
+        for name in {"layers", "num_cells"} - {space.depth_flag}:
+            reasons[name] = f"the depth of this cell's network is --{space.depth_flag}"
+        if not (self.auxiliary and space is DARTS):
+            reasons["auxiliary_weight"] = "this network has no auxiliary classifier"
+        for name in "auxiliary", "drop_path_prob":
+            if getattr(self, name) and space is not DARTS:
+                reasons[name] = "only a DARTS cell's network has that"
+        return reasons
+
     @property
     def space(self) -> Space:
         return space_of(parse_cell(self.arch, "--arch"))
@@ -308,7 +320,9 @@ def _flags(kind: type[TrainFlags], given: Settings) -> TrainFlags:
     if resumed := resuming.resumed_flags(kind, given):
         return resumed
     inherited = extensions.inherited_settings(arch, given, kind)
-    return kind.resolve(cell | inherited | given | {"resume": None})
+    flags = kind.resolve(cell | inherited | given | {"resume": None})
+    flags.refuse_unused(given)
+    return flags
 
 
 def _print_size(trainer: Trainer) -> None:

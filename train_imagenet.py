@@ -80,6 +80,9 @@ class ImageNetFlags(ImageFlags, TrainFlags):
             self.warmup_epochs = 5 if self.batch_size > 256 else 0
         super().__post_init__()
 
+    def unused(self) -> dict[str, str]:
+        return super().unused() | {"crop_padding": "this script's random crop needs no padding"}
+
     def load_data(self, device: torch.device, request: DataRequest) -> Data:
         return image_stream.load(self, device, request)
 

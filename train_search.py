@@ -69,7 +69,8 @@ def evaluate(run: Search, fitness: Fitness, genes: np.ndarray, parents: int = 0)
     figures = {"fitness": fitness.score(genes)}
     if "novelty" in run.objectives:  # NEvoNAS, section 2.2
         architectures = [genotypes.connections(run.space.derive(one)) for one in genes]
-        figures["novelty"] = novelty.novelty(architectures, run.archive, run.flags.knn, parents)
+        k, count_twice = run.flags.knn, run.flags.count_parents_twice
+        figures["novelty"] = novelty.novelty(architectures, run.archive, k, parents, count_twice)
         run.archive.extend(architectures)
     return run.members(genes, figures)
 
@@ -196,9 +197,7 @@ class SearchFlags(RunFlags):
         "the search algorithm: evnas (a genetic algorithm), nevonas (NSGA-II), random, regularized "
         "(regularised evolution), or surrogate (for a fitness that is expensive)",
     )
-    space: str = flag(
-        "darts", "the search space: DARTS's or NAS-Bench-201's", choices=tuple(SPACES)
-    )
+    space: str = flag("darts", "the search space: DARTS's or NAS-Bench-201's", choices=SPACES)
     preset: str = flag(
         "paper",
         "the kind of search. paper follows the papers, and authors follows their programs. fast "
@@ -217,8 +216,8 @@ class SearchFlags(RunFlags):
     pop_size: int = flag(50, "the size of the population", SEARCH, low=2, high=10_000)
     objectives: Any = flag(
         "accuracy",
-        "what to optimise: accuracy (which stands for the fitness), novelty, or the costs params, "
-        "madds and latency. Several objectives give a Pareto front.",
+        "what to optimise: accuracy (which stands for the fitness), novelty, the costs params, "
+        "madds and latency, or a table's column. Several objectives give a Pareto front.",
         SEARCH,
         metavar="NAME",
         many=True,
@@ -264,6 +263,12 @@ class SearchFlags(RunFlags):
     stale_survivors: bool = flag(
         False, "let surviving parents keep their old scores, as NEvoNAS's program does", DETAILS
     )
+    count_parents_twice: bool = flag(
+        False,
+        "let a parent count as two of a cell's neighbours, in the population and in the archive. "
+        "Runs that evnas 0.5 or earlier began continue with this.",
+        DETAILS,
+    )
     decode: str = flag(
         "both",
         "when an individual's genes are decoded into its discrete cell (EvNAS's equation 2): to "
@@ -301,26 +306,27 @@ class SearchFlags(RunFlags):
             raise UserError("EvNAS has one objective; use --algo nevonas for a front of several")
         if not set(self.primitives) - {"none"}:
             raise UserError("--primitives needs an operation other than none")
+        spaces.with_settings(SPACES[self.space], self.primitives, self.nodes)  # which may refuse
         if (missing := set(self.primitives) - OPS.keys()) and self.builds_networks:
             known = ", ".join(OPS)
             raise UserError(f"the operation {min(missing)!r} is not in operations.OPS: {known}")
 
     def unused(self) -> dict[str, str]:
-        reasons, depth_flag = {}, SPACES[self.space].depth_flag
+        reasons, depth_flag = super().unused(), SPACES[self.space].depth_flag
         for name in {"layers", "num_cells"} - {depth_flag}:
             reasons[name] = f"the depth in the {self.space} space is --{depth_flag}"
-        if self.space == "nb201":
-            reasons["nodes"] = "a NAS-Bench-201 cell has a fixed number of nodes"
+        if SPACES[self.space] is not spaces.DARTS:
+            reasons["nodes"] = f"a cell of the {self.space} space has a fixed number of nodes"
         for name in "tsize", "mutate_rate", "no_crossover":
             reasons[name] = f"--algo {self.algo} has no such setting"
         if not self.algorithm_class.parents_compete:
             reasons["stale_survivors"] = f"no parents survive in --algo {self.algo}"
         if "novelty" not in self.objectives:
-            reasons["knn"] = "novelty is not among the --objectives"
+            reasons["knn"] = reasons["count_parents_twice"] = "novelty is not an objective"
+        if self.stale_survivors or not self.algorithm_class.parents_compete:
+            reasons["count_parents_twice"] = "no parents are scored again"
         if self.decode == "none":
             reasons["decode_k"] = "--decode none decodes nothing"
-        if not self.cutout:
-            reasons["cutout_length"] = "--cutout is off"
         used = self.algorithm_class.arguments()
         if "crossover" in used:
             used.add("no_crossover")
@@ -346,16 +352,16 @@ class SearchFlags(RunFlags):
         return ["fitness" if name == "accuracy" else name for name in self.objectives]
 
     @property
+    def minimised_objectives(self) -> Sequence[str]:
+        return ()
+
+    @property
     def depth(self) -> int:
         return getattr(self, SPACES[self.space].depth_flag)
 
     @property
     def search_space(self) -> spaces.Space:
-        if self.space == "darts":
-            return spaces.darts_space(self.primitives, self.nodes)
-        if self.space == "nb201":
-            return spaces.nb201_space(self.primitives)
-        return SPACES[self.space]
+        return spaces.with_settings(SPACES[self.space], self.primitives, self.nodes)
 
     def for_training(self) -> Settings:
         """Return the flags that train_final.py needs to train the result on the same images."""
@@ -372,7 +378,7 @@ class SearchFlags(RunFlags):
         return datasets.load(self, device, request)
 
 
-def _batch_size_for_everyone(flags: SearchFlags, images: int, may_lower: bool) -> int:
+def batch_size_for_everyone(flags: SearchFlags, images: int, may_lower: bool) -> int:
     """Return a batch size at which the round robin reaches every individual in each generation."""
     smallest, largest = 2 * flags.accumulate, images // flags.pop_size
     batches = (images - smallest) // flags.batch_size + 1
@@ -410,7 +416,7 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
         data = flags.load_data(device, folder.stored_splits())
         if flags.uses_supernet and not flags.resume:
             images, may_lower = len(data.splits["train"]), "batch_size" not in given
-            flags.batch_size = _batch_size_for_everyone(flags, images, may_lower)
+            flags.batch_size = batch_size_for_everyone(flags, images, may_lower)
         run = new_search(flags, data, device, folder)
         with run.opened():
             evolve(run)

@@ -4,6 +4,7 @@ import csv
 import errno
 import io
 import json
+import multiprocessing
 import os
 import re
 import shlex
@@ -11,11 +12,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import filelock
 import numpy as np
 import torch
 from tqdm import tqdm
@@ -29,6 +31,9 @@ _COMMANDS = {
     "evaluate": "evnas-evaluate",
     "experiment": "evnas-experiment",
 }
+_WARM_UP_STEPS = 4  # which a GPU needs to record a step. They say nothing about the later ones.
+_RETRY_SECONDS = (0.1, 0.5, 2, 5)  # the waits for a file that Windows cannot replace yet
+program: str | None = None  # the file that this process runs, if evnas reads its command line
 
 
 class UserError(ValueError):
@@ -37,6 +42,10 @@ class UserError(ValueError):
 
 class DeadEnd(UserError):
     """An error that would come again if the run were resumed, so no command to resume is shown."""
+
+
+class Busy(UserError):
+    """Another process holds the lock that this one wanted."""
 
 
 def mix_seed(*keys: int) -> int:
@@ -82,6 +91,20 @@ def accuracy(figures: dict[str, Any], name: str) -> str:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
+def command_line(argv: Sequence[str] | None) -> Sequence[str]:
+    """Return a script's arguments. If they are this process's own, remember its program."""
+    global program
+    if argv is not None:
+        return argv
+    program = sys.argv[0]
+    return sys.argv[1:]
+
+
+def command_of_program(*arguments: object) -> str:
+    """Return a command line for the user's own program, which passes its flags on to evnas."""
+    return " ".join(["python", *map(quoted, [program, *arguments])])
 
 
 def command(script: str, *arguments: object) -> str:
@@ -130,6 +153,18 @@ def stop_quietly(worker: int) -> None:
         raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, stop)
+    end_with_parent()
+
+
+def end_with_parent() -> None:
+    """Make this worker process end as soon as its parent does, even if that is killed."""
+
+    def wait(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    if parent := multiprocessing.parent_process():
+        threading.Thread(target=wait, args=[parent], daemon=True).start()
 
 
 @contextmanager
@@ -169,12 +204,13 @@ class Progress:
     def __call__(self, items: Iterable[_T], total: int) -> Iterator[_T]:
         hidden = None if is_main() else True  # None: hidden where stderr is not a terminal
         bar = tqdm(items, self.what, total, leave=False, delay=1, disable=hidden)
-        for done, item in enumerate(bar):
+        warm_up = _WARM_UP_STEPS if total > 5 * _WARM_UP_STEPS else 1
+        for done, item in enumerate(bar, 1):
             yield item
-            if done == 0:  # the first step includes warming up
+            if done <= warm_up:
                 start = time.monotonic()
             elif self.estimates_time and (elapsed := time.monotonic() - start) > 5:
-                expected = duration(elapsed / done * total * self.rounds)
+                expected = duration(elapsed / (done - warm_up) * total * self.rounds)
                 say(f"{self.what} will take about {expected} in all")
                 self.estimates_time = False
 
@@ -184,15 +220,44 @@ class Progress:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """Write a file so that it holds its old or its new content, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _rename_over(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _rename_over(source: Path, target: Path) -> None:
+    """Rename a file over another. Windows refuses that while any program is reading the other."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(seconds)
+    os.replace(source, target)
+
+
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold the lock file `path` for this block. Unless told to `wait` for it, raise Busy.
+
+    On a file system that is read-only or has no locks, the block runs without one. A lock that
+    consists of a file's existence would outlive a killed job, and refuse that job for ever.
+    """
+    with ExitStack() as afterwards:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(path, timeout=-1 if wait else 0, fallback_to_soft=False)
+            afterwards.enter_context(lock)
+        except filelock.Timeout:
+            raise Busy(f"another process is running in {path.parent}: see {path}") from None
+        except (OSError, NotImplementedError):
+            pass
+        yield
 
 
 def read_json(path: Path) -> Any:

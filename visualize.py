@@ -9,6 +9,7 @@ Lines differ by their dashes and markers, never by colour alone.
 
 import importlib.util
 import itertools
+import textwrap
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ _MEASURES = {  # the label and the unit of each cost's axis
     "madds": ("multiply-adds (M)", 1e6),
     "latency": ("latency (ms)", 1),
 }
+_LEGEND_WIDTH = 66  # the characters that fit across a picture
 _STYLES = [(style, f"C{n}") for n, style in enumerate("o- s-- ^: D-. v- x-- *:".split())]
 
 
@@ -124,7 +126,10 @@ def _plot(axes: Any, x_label: str, y_label: str, curves: dict[str, Sequence[floa
     axes.locator_params(axis="x", integer=True)
     axes.grid(color="0.9")
     if len(curves) > 1:
-        axes.legend(lines, curves, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+        labels = [textwrap.fill(name, _LEGEND_WIDTH) for name in curves]
+        columns = min(3, max(1, _LEGEND_WIDTH // (max(map(len, labels)) + 6)))  # 6 for the line
+        above = {"loc": "lower left", "bbox_to_anchor": (0, 1)}
+        axes.legend(lines, labels, ncols=columns, frameon=False, **above)
 
 
 def _diversity(population: _Records) -> float:

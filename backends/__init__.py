@@ -1,19 +1,18 @@
 """Fast ways to run a network: subclasses of runtime.backend.Backend, and the choice of one."""
 
+import gc
 from dataclasses import replace
 
 import torch
 from torch import nn
 
 import utils
-from backends import check, probes, threads
+from backends import check, edit_detection, probes, threads
 from backends.cpu import Cpu
 from backends.cuda import Cuda
-from backends.fast import FastBackend
+from backends.fast import ALL_PARTS, FastBackend
 from runtime import devices
 from runtime.backend import Backend, BackendOptions, CheckResults
-
-_ALL = "the fast path"
 
 
 def fastest(device: torch.device) -> type[FastBackend]:
@@ -28,16 +27,17 @@ def choose(net: nn.Module, options: BackendOptions) -> Backend:
     """
     if options.device.type == "cpu":
         threads.sleep_when_crowded()
-    kind, checks, layers = (
-        fastest(options.device),
-        options.checks,
-        check.kinds_of_layers(net, options),
-    )
-    has_values = options.device.type != "meta"
-    if has_values and _ALL not in checks.failed and not layers <= checks.checked:
+    kind, checks = fastest(options.device), options.checks
+    layers = check.kinds_of_layers(net, options)
+    if options.record_edits and not issubclass(kind, Cuda):
+        raise utils.UserError(f"--backend record_edits needs a CUDA GPU, not {options.device}")
+    can_check = options.device.type != "meta" and not edit_detection.everything_is_edited()
+    if can_check and ALL_PARTS not in checks.failed and not layers <= checks.checked:
         checks.failed |= _failures(kind, net, options)
         checks.checked |= layers
-    return Backend(net, options) if _ALL in checks.failed else kind(net, options)
+        if issubclass(kind, Cuda):  # or a loader's forked worker could destroy the check's graphs
+            gc.collect()
+    return Backend(net, options) if ALL_PARTS in checks.failed else kind(net, options)
 
 
 def _failures(kind: type[FastBackend], net: nn.Module, options: BackendOptions) -> set[str]:
@@ -51,7 +51,7 @@ def _failures(kind: type[FastBackend], net: nn.Module, options: BackendOptions) 
     off = set(kind.PARTS)
     if off <= options.checks.failed or (why := fault_without(off)):
         utils.say(f"note: the fast path fails on {options.device} ({why}); using --backend plain")
-        return {_ALL}
+        return {ALL_PARTS}
     # With all optional parts off it passes. Each is turned on again if it passes as well.
     for part in (part for part in kind.PARTS if part not in options.checks.failed):
         if why := fault_without(off - {part}):

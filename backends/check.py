@@ -33,7 +33,7 @@ def kinds_of_layers(net: nn.Module, options: BackendOptions) -> set[Hashable]:
 
     def kind(layer: nn.Module) -> Any:
         grouped, wide = getattr(layer, "groups", 1) > 1, getattr(layer, "in_channels", 0) >= 8
-        return use, type(layer), grouped, wide, *map(vars(layer).get, settings)
+        return use, type(layer), grouped, wide, repr([*map(vars(layer).get, settings)])
 
     return {kind(layer) for layer in net.modules() if not isinstance(layer, Zero | nn.Identity)}
 
@@ -54,14 +54,14 @@ def errors(kind: type[FastBackend], net: nn.Module, options: BackendOptions) -> 
     """Return the relative errors of training and scoring, in float32 and in the run's precision."""
 
     def results(backend: type[Backend], dtype: torch.dtype) -> dict[str, Tensor]:
-        with _on_trial(net, options), _without_tf32():
+        with on_trial(net, options), without_tf32():
             trial = backend(net, replace(options, dtype=dtype, trial=True))
             return dict(_results(trial, kind.calls_to_replay))
 
     exact = results(Backend, torch.float32)
 
     def relative_errors(values: dict[str, Tensor]) -> dict[str, float]:
-        return {k: float((values[k] - x).norm() / (x.norm() + 1e-20)) for k, x in exact.items()}
+        return {what: relative_error(values[what], x) for what, x in exact.items()}
 
     errors_by_name = relative_errors(results(kind, torch.float32))
     if options.dtype != torch.float32:
@@ -74,8 +74,12 @@ def errors(kind: type[FastBackend], net: nn.Module, options: BackendOptions) -> 
     return errors_by_name
 
 
+def relative_error(ours: Tensor, wanted: Tensor) -> float:
+    return float((ours - wanted).norm() / (wanted.norm() + 1e-20))
+
+
 @contextmanager
-def _without_tf32() -> Iterator[None]:
+def without_tf32() -> Iterator[None]:
     """Turn TF32 off for this block. It keeps only 10 bits, which the limits do not allow for."""
     root: Any = torch.backends
     exact: bool | str
@@ -92,22 +96,27 @@ def _without_tf32() -> Iterator[None]:
 
 
 @contextmanager
-def _on_trial(net: nn.Module, options: BackendOptions) -> Iterator[None]:
+def on_trial(net: nn.Module, options: BackendOptions) -> Iterator[None]:
     """Prepare a network for the check, and restore it afterwards.
 
     A deep untrained network magnifies rounding until EvNAS_A's gradients are 10 % off. With a shift
     in each batch norm, fewer ReLUs are near zero, and a real fault stands out.
     """
-    shifts = [bn.bias for bn in net.modules() if isinstance(bn, nn.BatchNorm2d) and bn.affine]
-    changed, was_training = [*shifts, *net.buffers()], net.training
-    saved = [x.detach().clone() for x in changed]
+    modes = [(module, module.training) for module in net.modules()]
+    shifts = [x.bias for x, _ in modes if isinstance(x, nn.BatchNorm2d) and x.bias is not None]
+    saved = [x.detach().clone() for x in (*shifts, *net.buffers())]
+    without_drop_path = {name: 0.0 for name in vars(net).keys() & {"drop_path_prob"}}
+    with_drop_path = {name: vars(net)[name] for name in without_drop_path}
+    vars(net).update(without_drop_path)
     if options.trains:
         for shift in shifts:
             shift.detach().fill_(1)
     try:
         yield
     finally:
-        net.train(was_training)
+        vars(net).update(with_drop_path)
+        for module, mode in modes:
+            vars(module)["training"] = mode
         for x, before in zip([*shifts, *net.buffers()], saved, strict=True):
             x.detach().copy_(before)
 
@@ -115,25 +124,17 @@ def _on_trial(net: nn.Module, options: BackendOptions) -> Iterator[None]:
 def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
     """Yield the results of the last of some batches, so that a replayed graph meets new inputs."""
     options = backend.options
-    batches = [_noise(options, seed) for seed in range(calls)]
+    batches = [noise(options, seed) for seed in range(calls)]
     if options.bn == "frozen" and not isinstance(backend, FastBackend):  # no statistics carry over
         batches = batches[-1:]
-    # The heads' gradients are so large that they would hide a fault in the cells'.
-    heads = "classifier", "auxiliary_head"
-    named = ((name, p) for name, p in backend.named_parameters() if p.requires_grad)
-    parameters = [p for name, p in named if not any(head in name for head in heads)]
 
     def logits(*batch: Tensor) -> Tensor:
         with options.autocast():
-            heads: Any = backend(*batch)
-        x = heads if options.gene_shape else torch.cat([x for x in heads if x is not None])
-        return x.float()
+            return all_logits(backend(*batch))
 
     def with_gradients(*batch: Tensor) -> tuple[Tensor, Tensor]:
         x = logits(*batch)
-        loss = _LOSS_SCALE * x.square().mean()
-        grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
-        return x.detach(), torch.cat([grad.flatten() for grad in grads])
+        return x.detach(), gradients(x, parameters_to_check(backend.net))
 
     backend.train(options.trains)
     if options.trains:
@@ -141,7 +142,7 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
             backend.replayed(with_gradients) if isinstance(backend, FastBackend) else with_gradients
         )
         for images, *rest in batches:
-            results = step(_smaller(images) if options.gene_shape else images, *rest)
+            results = step(smaller(images) if options.gene_shape else images, *rest)
         yield from zip(("logits", "gradients"), results, strict=True)
     else:
         yield "logits", torch.no_grad()(logits)(*batches[-1])
@@ -152,7 +153,28 @@ def _results(backend: Backend, calls: int) -> Iterator[tuple[str, Tensor]]:
         yield "scored logits", scored.float()
 
 
-def _noise(options: BackendOptions, seed: int) -> list[Tensor]:
+def all_logits(output: Any) -> Tensor:
+    """Join the logits of a network's heads. A supernet has only one."""
+    heads = [output] if isinstance(output, Tensor) else output
+    return torch.cat([x for x in heads if x is not None]).float()
+
+
+def parameters_to_check(net: nn.Module) -> list[Tensor]:
+    """Leave out those with a user's hook, and the heads', whose gradients would hide the rest."""
+    named = ((name, p) for name, p in net.named_parameters() if p.requires_grad)
+    of_cells = (p for name, p in named if not ("classifier" in name or "auxiliary_head" in name))
+    return [p for p in of_cells if not p._backward_hooks]
+
+
+def gradients(logits: Tensor, parameters: list[Tensor]) -> Tensor:
+    if not parameters:
+        return logits.new_zeros(1)
+    loss = _LOSS_SCALE * logits.square().mean()
+    grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return torch.cat([grad.flatten() for grad in grads])
+
+
+def noise(options: BackendOptions, seed: int) -> list[Tensor]:
     """Return random images and, for a supernet, a random alpha."""
     # BN needs some values even in the last maps, but plain modules take much memory.
     count = (
@@ -166,7 +188,7 @@ def _noise(options: BackendOptions, seed: int) -> list[Tensor]:
     return batch
 
 
-def _smaller(images: Tensor) -> Tensor:
+def smaller(images: Tensor) -> Tensor:
     """Crop the images on a CPU, where a plain supernet's backward pass takes seconds."""
     height, width = (max(8, side // 4) for side in images.shape[2:])
     return images[:, :, :height, :width] if images.is_cpu else images

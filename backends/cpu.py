@@ -23,6 +23,9 @@ def _keep_freed_memory() -> None:
 
 
 class Cpu(FastBackend):
+    # The kernels arrange the weights themselves, and tools such as pruning need `weight.view(-1)`.
+    weight_layout = torch.contiguous_format
+
     def __init__(self, net: nn.Module, options: BackendOptions) -> None:
         super().__init__(net, options)
         _keep_freed_memory()
@@ -40,4 +43,5 @@ class Cpu(FastBackend):
 
     def in_use(self) -> list[str]:
         in_c = self.options.dtype == torch.float32 and kernels.available()
+        in_c = in_c and not self.runs_plainly()
         return [*super().in_use(), "C kernels"] if in_c else super().in_use()

@@ -4,7 +4,7 @@ training    the merged pass for a standard supernet, and else the modules
 scoring     Triton for a standard supernet in mixed precision, and else torch
 """
 
-import itertools
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,22 +13,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+import model_search
 import utils
 from backends import edit_detection, folded, merged, plan, replay
-from backends.fast import FastBackend
+from backends.fast import ALL_PARTS, FastBackend
+from backends.recorded_step import RecordedStep
 from runtime.backend import BackendOptions, Scorer
-from runtime.training import Batch, Learner
+from runtime.training import Learner
 
 _GRAPHS, _MERGED, _TRITON = "CUDA graphs", "the merged pass", "the Triton scorer"
-
-
-def _flattened(batch: Batch) -> list[Tensor]:
-    """A recorded function takes only tensors: the size, then each part's images and labels."""
-    return [batch.size, *itertools.chain.from_iterable(batch.parts)]
-
-
-def _as_batch(size: Tensor, *tensors: Tensor) -> Batch:
-    return Batch(size, list(zip(tensors[::2], tensors[1::2], strict=True)))
 
 
 class Cuda(FastBackend):
@@ -43,7 +36,8 @@ class Cuda(FastBackend):
     }
 
     def __init__(self, net: nn.Module, options: BackendOptions) -> None:
-        self.recorders: list[replay.Replayed] = []
+        self.recorders: weakref.WeakSet[replay.Replayed] = weakref.WeakSet()
+        self.step: RecordedStep | None = None
         super().__init__(net, options)
         # Folded BN subtracts large numbers, for which bfloat16 has too few digits.
         self.scoring = (
@@ -54,24 +48,43 @@ class Cuda(FastBackend):
 
     def survey(self) -> None:
         super().survey()
-        for recorder in self.recorders:
-            recorder.forget()
+        self._forget_recordings()
         options = self.options
-        standard = self.whole and bool(self.plans) and all(one.space for one in self.plans.values())
-        self.records = _GRAPHS not in options.checks.failed and not self.edits
-        self.merges = standard and _MERGED not in options.checks.failed
-        suits = standard and options.dtype != torch.float32 and options.bn != "batch"
+        is_standard = not self.edits and plan.is_standard(self.net, self.plans)
+        self.merges = is_standard and _MERGED not in options.checks.failed
+        suits = is_standard and options.dtype != torch.float32 and options.bn != "batch"
         # On older GPUs, Triton uses no tensor cores and spills registers.
         suits = suits and torch.cuda.get_device_capability(options.device) >= (8, 0)
         self.fuses = suits and _TRITON not in options.checks.failed
 
+    def _forget_recordings(self) -> None:
+        for recorder in self.recorders:
+            recorder.forget()
+        self.recheck_pass = None
+        self.tensors = [*self.net.parameters(), *self.net.buffers()]
+        self.addresses = self._addresses()
+
+    def _addresses(self) -> list[tuple[int, bool]]:
+        return [(x.data_ptr(), x.requires_grad) for x in self.tensors]
+
+    def follow_edits(self) -> None:
+        """A recording also holds each tensor's address, and whether it is trained."""
+        super().follow_edits()
+        if self._addresses() != self.addresses:
+            self._forget_recordings()
+
+    def records(self) -> bool:
+        return self.options.checks.failed.isdisjoint([_GRAPHS, ALL_PARTS])
+
     def in_use(self) -> list[str]:
-        used = {_GRAPHS: self.records, _MERGED: self.merges, _TRITON: self.fuses}
+        records = self.step.is_recorded() if self.step else self.records() and not self.edits
+        is_fast = not self.runs_plainly()
+        used = {_GRAPHS: records, _MERGED: self.merges and is_fast, _TRITON: self.fuses and is_fast}
         return super().in_use() + [part for part in used if used[part]]
 
     def network(self) -> nn.Module:
-        self.is_unedited()
-        if not self.merges or edit_detection.everything_is_hooked():
+        self.follow_edits()
+        if not self.merges or self.runs_plainly() or not merged.applies(self.plans.values()):
             return super().network()
         # Only calibration, which has no gradients, and --bn running need the running statistics.
         one = merged.Pass(tracks=self.options.bn == "running" or not torch.is_grad_enabled())
@@ -82,8 +95,11 @@ class Cuda(FastBackend):
         return plan.twin(self.net, parts)
 
     def scorer(self, alpha: Tensor, calibration: Tensor) -> Scorer:
-        self.is_unedited()
-        if not self.fuses or edit_detection.everything_is_hooked():
+        self.follow_edits()
+        if self.options.bn == "frozen" and not edit_detection.is_known(model_search.calibrate):
+            self._calibrate(alpha, calibration)
+            return partial(self._by_torch, alpha=alpha)
+        if not self.fuses or self.runs_plainly():
             settle = self.settle if self.options.bn == "frozen" else self.settle_bn
             settle(alpha, calibration)
             return lambda images: self.by_torch(images, alpha)
@@ -112,11 +128,7 @@ class Cuda(FastBackend):
     def _by_torch(self, images: Tensor, alpha: Tensor) -> Tensor:
         """Score without Triton. Folding is recorded too, so one graph serves all candidates."""
         with self.scoring.autocast():
-            if (
-                self.options.bn == "batch"
-                or not self.folds
-                or edit_detection.everything_is_hooked()
-            ):
+            if not self.can_fold():
                 return self(images, alpha)
             return folded.fold(self.net.eval(), self.plans, {})(images, alpha)
 
@@ -124,64 +136,24 @@ class Cuda(FastBackend):
         return FastBackend(self.net, self.options)
 
     def step_of(self, learner: Learner, memory_probe: Any) -> Callable[..., Tensor]:
-        """Return the training step as a CUDA graph.
+        self.step = RecordedStep(self, learner, memory_probe)
+        return self.step
 
-        A graph keeps its memory. `memory_probe` runs as soon as it is recorded, so that a run whose
-        validation does not fit beside it fails now, and not at the end of an epoch.
-        """
-        self.learners.append(learner)
-        self.survey()
-        recorded = (
-            self._record_whole_step(learner)
-            if learner.processes == 1
-            else self._record_backward(learner)
-        )
-        calls = itertools.count(1)
+    def check_again(self, images: Tensor) -> None:
+        super().check_again(images)
+        if self.step:
+            self.step.begin_epoch()
 
-        def step(rate: Tensor, setting: Tensor, batch: Batch) -> Tensor:
-            if not self.is_unedited():  # a replay runs no Python, and would skip the edit
-                return learner.step(rate, setting, batch)
-            loss = recorded(rate, setting, *_flattened(batch))
-            if next(calls) == self.calls_to_replay and memory_probe:
-                for _ in range(self.calls_to_replay):
-                    memory_probe()
-                self.net.train()
-            return loss
-
-        return step
-
-    def _record_whole_step(self, learner: Learner) -> Callable[..., Tensor]:
-        def step(rate: Tensor, setting: Tensor, *tensors: Tensor) -> Tensor:
-            vars(learner.scaler).get("_per_optimizer_states", {}).clear()  # of a failed recording
-            return learner.step(rate, setting, _as_batch(*tensors))
-
-        return self.replayed(step)
-
-    def _record_backward(self, learner: Learner) -> Callable[..., Tensor]:
-        """Record only the backward pass, as the sum over processes cannot be recorded."""
-
-        @self.replayed
-        def backward(setting: Tensor, *tensors: Tensor) -> tuple[Tensor, list[Tensor | None]]:
-            loss = learner.backward(setting, _as_batch(*tensors))
-            return loss, [p.grad for p in learner.parameters]
-
-        def step(rate: Tensor, setting: Tensor, *tensors: Tensor) -> Tensor:
-            loss, gradients = backward(setting, *tensors)
-            for p, gradient in zip(learner.parameters, gradients, strict=True):
-                p.grad = gradient  # which a replay cannot do
-            learner.update(rate)
-            return loss
-
-        return step
+    def new_recorder(self, function: Callable[..., Any]) -> replay.Replayed:
+        self.recorders.add(recorder := replay.Replayed(function, self._cannot_record))
+        return recorder
 
     def replayed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if not self.records:
-            return function
-        self.recorders.append(recorded := replay.Replayed(function, self._cannot_record))
+        recorded = self.new_recorder(function)
 
         def call(*arguments: Any) -> Any:
-            changed = self.edits or edit_detection.everything_is_hooked()
-            return (function if changed else recorded)(*arguments)
+            is_edited = self.edits or edit_detection.everything_is_edited()
+            return (recorded if self.records() and not is_edited else function)(*arguments)
 
         return call
 
@@ -189,7 +161,6 @@ class Cuda(FastBackend):
         if self.options.trial:
             raise error
         torch.cuda.synchronize()  # which raises if the error has left the GPU unusable
-        self.records = False
         self.options.checks.failed.add(_GRAPHS)
         self.report_loss(_GRAPHS, utils.first_line(error))
 

@@ -1,124 +1,140 @@
 """Detects edited code, which a back end must neither replace nor record.
 
-Code is compared by a hash of its syntax, so comments, docstrings, annotations and layout may
-change. After changing both the code and the back ends, run tools/renew_digests.py.
+Only the code that a pass runs counts, and it is compared by a hash of its syntax. So constructors,
+comments and layout may change. After changing both the code and the back ends, run
+tools/renew_digests.py.
 """
 
-import ast
 import functools
-import hashlib
 import inspect
-import itertools
 import os
-import textwrap
-from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FunctionType
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from backends.digests import DIGESTS
+from runtime import syntax
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 _KNOWN = {"", *DIGESTS.values()}
-_FREE = "annotation", "returns", "type_comment", "type_params", "kind", "ctx"
-_Lookup = tuple[Any, str]  # a namespace, and the name of a function in it
 _TORCH = str(Path(torch.__file__).parent) + os.sep
+# The methods by which a module is run. The others count if these call them.
+_ENTRIES = ["__call__", "forward", "train", "mix", "operations"]
+# The functions of torch that the plain modules call, and that the fast paths do without.
+_TORCH_FUNCTIONS = {
+    F: "relu conv2d batch_norm max_pool2d avg_pool2d pad",
+    torch: "relu relu_ batch_norm max_pool2d cat",
+    Tensor: "relu softmax mean",
+}
 
 
-def _words(node: Any) -> Iterator[str]:
-    """Yield a syntax tree as words that are the same in every version of Python."""
-    docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    if isinstance(node, list):
-        for item in node:
-            yield from _words(item)
-    elif not isinstance(node, ast.AST):
-        yield ascii(node)
-    elif not docstring and not isinstance(node, ast.Import | ast.ImportFrom):
-        yield type(node).__name__
-        for name, value in ast.iter_fields(node):
-            if name not in _FREE and value is not None and value != []:
-                yield from (name, *_words(value), ";")
+class Lookup(NamedTuple):
+    """Where a function is found when the code runs."""
+
+    owner: type | None  # the class, or None for a global function
+    namespace: Any
+    name: str
+
+    @property
+    def function(self) -> Any:
+        value = self.namespace.get(self.name)
+        return value.fget if isinstance(value, property) else getattr(value, "__func__", value)
 
 
-@functools.cache
-def _syntax(code: CodeType) -> str:
-    if code.co_filename.startswith(_TORCH):
-        return ""
-    try:
-        return " ".join(_words(ast.parse(textwrap.dedent(inspect.getsource(code))).body))
-    except (OSError, SyntaxError):  # it was typed in, or is a lambda in a longer line
-        return "unknown"
+def lookups(thing: Any) -> list[Lookup]:
+    """Return all functions that run when a module of this class, or this function, is called."""
+    found: dict[tuple[int, str], Lookup] = {}
+    if isinstance(thing, type):
+        for name in _ENTRIES:
+            _add_methods(thing, name, found)
+    else:
+        kind = type(thing.__self__) if inspect.ismethod(thing) else None
+        _add(Lookup(None, {"": thing}, ""), kind, found)
+    return list(found.values())
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (x for x in code.co_consts if isinstance(x, CodeType))
-    return sorted({*code.co_names, *itertools.chain(*map(_names, inner))})
-
-
-def _lookups(thing: Any) -> list[_Lookup]:
-    """Return where to find a function or a class's methods, and every function that they call."""
-    own = _methods(thing) if isinstance(thing, type) else [({"": thing}, "")]
-    lookups = own.copy()
-    for namespace, name in own:
-        _add_callees(namespace[name], lookups)
-    return lookups
-
-
-def _methods(kind: type) -> list[_Lookup]:
-    """Of torch's own classes only `forward` counts."""
-    lookups: list[_Lookup] = []
+def _add_methods(kind: type, name: str, found: dict[tuple[int, str], Lookup]) -> None:
+    """Add every base's method of this name, since `super()` may reach it."""
     for base in kind.__mro__[:-1]:
-        # Python 3.14 keeps a class's annotations in a function.
-        methods = (k for k, x in vars(base).items() if callable(x) and "__annotate" not in k)
-        names = ["forward"] if base.__module__.startswith("torch.") else sorted(methods)
-        lookups += [(vars(base), name) for name in names if name in vars(base)]
-    return lookups
+        if callable((lookup := Lookup(base, vars(base), name)).function):
+            _add(lookup, kind, found)
 
 
-def _add_callees(function: Any, lookups: list[_Lookup]) -> None:
-    """Add the global functions that `function` names, and those that they name in turn."""
-    if not isinstance(function, FunctionType) or not _syntax(function.__code__):
+def _add(lookup: Lookup, kind: type | None, found: dict[tuple[int, str], Lookup]) -> None:
+    """Add a function, and the methods of `kind` and the global functions that it names."""
+    if (key := (id(lookup.owner or lookup.namespace), lookup.name)) in found:
         return
-    namespace = function.__globals__
-    for name in _names(function.__code__):
-        is_listed = any(other is namespace and x == name for other, x in lookups)
-        if isinstance(namespace.get(name), FunctionType) and not is_listed:
-            lookups.append((namespace, name))
-            _add_callees(namespace[name], lookups)
+    found[key], function = lookup, lookup.function
+    if isinstance(inner := getattr(function, "__wrapped__", None), FunctionType):
+        _add(Lookup(None, vars(function), "__wrapped__"), kind, found)
+    if not isinstance(function, FunctionType) or (inner and _is_torchs(function)):
+        return
+    for name in syntax.names_in(function.__code__):
+        if kind:
+            _add_methods(kind, name, found)
+        if not _is_torchs(function) and isinstance(function.__globals__.get(name), FunctionType):
+            _add(Lookup(None, function.__globals__, name), None, found)
 
 
-@functools.cache
+def _is_torchs(function: Any) -> bool:
+    if isinstance(function, FunctionType):
+        return function.__code__.co_filename.startswith(_TORCH)
+    return inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
+
+
+def _as_text(lookup: Lookup) -> str:
+    """Return a function's syntax, or "" if it is torch's own and in its own place."""
+    function, owner = lookup.function, lookup.owner.__name__ if lookup.owner else ""
+    if _is_torchs(function):
+        is_moved = lookup.name == "forward" and lookup.owner is not nn.Module
+        return "?" if is_moved and function.__qualname__ != f"{owner}.forward" else ""
+    if not isinstance(function, FunctionType):
+        return "?"
+    return f"{owner}.{lookup.name}: {syntax.of_function(function.__code__)}"
+
+
 def digest(thing: Any) -> str:
-    """Hash a class or a function, with the functions that it calls. For torch's own it is ""."""
-    functions = (space[name] for space, name in _lookups(thing))
-    text = "".join(_syntax(x.__code__) if isinstance(x, FunctionType) else "?" for x in functions)
-    return text and hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+    """Hash the code that a module's class, a method or a function runs. For torch's it is ""."""
+    text = "".join(sorted(map(_as_text, lookups(thing))))
+    return text and syntax.short_hash(text)
 
 
-def digest_of(paths: list[Path]) -> str:
-    """Hash the syntax of whole files."""
-    text = " ".join(filter(None, (_syntax_of_file(path.read_bytes()) for path in paths)))
-    return hashlib.blake2b(text.encode(), digest_size=6).hexdigest()
+digest_of_class: Any = functools.cache(digest)
 
 
-@functools.cache
-def _syntax_of_file(source: bytes) -> str:
-    return " ".join(_words(ast.parse(source).body))
+def forget() -> None:
+    """Look at all classes anew, since they may have been patched."""
+    digest_of_class.cache_clear()
+    _methods_of.cache_clear()
 
 
 def is_known(thing: Any) -> bool:
-    """Tell whether a class or a function is unedited."""
-    return isinstance(thing, type | FunctionType) and digest(thing) in _KNOWN
+    """Tell whether a module's class, a method or a function is unedited."""
+    if isinstance(thing, type):
+        return digest_of_class(thing) in _KNOWN
+    if inspect.ismethod(thing):
+        called = {lookup.name for lookup in lookups(thing) if lookup.owner}
+        if called & vars(thing.__self__).keys():  # one of them has been set on the instance
+            return False
+    return digest(thing) in _KNOWN
+
+
+@functools.cache
+def _methods_of(kind: Any) -> frozenset[str]:
+    return frozenset(lookup.name for lookup in lookups(kind) if lookup.owner)
 
 
 def has_hooks_or_patches(module: nn.Module) -> bool:
-    """Tell whether this one module has hooks, or a method that was set on the instance."""
+    """Tell whether this one module has hooks, is compiled, or has a method set on the instance."""
     own = vars(module)
-    return any(own[name] for name in _HOOKS) or "forward" in own or "mix" in own
+    kind: Any = type(module)
+    is_patched = not _methods_of(kind).isdisjoint(own) or own.get("_compiled_call_impl")
+    return bool(is_patched) or any(own[name] for name in HOOKS)
 
 
 def is_intact(module: nn.Module) -> bool:
@@ -126,26 +142,16 @@ def is_intact(module: nn.Module) -> bool:
     return is_known(type(module)) and not has_hooks_or_patches(module)
 
 
-def everything_is_hooked() -> bool:
-    return any(_GLOBAL_HOOKS)
+def patched_in_torch() -> list[str]:
+    """Return the names of those of torch's basic functions that have been replaced."""
+    functions = (
+        (name, getattr(owner, name))
+        for owner, names in _TORCH_FUNCTIONS.items()
+        for name in names.split()
+    )
+    return [f"torch's {name}" for name, x in functions if not _is_torchs(x) or x.__name__ != name]
 
 
-class Watch:
-    """Notices a change of a network's code, hooks or modules, quickly enough for every step."""
-
-    def __init__(self, net: nn.Module, *more: Any) -> None:
-        digest.cache_clear()
-        modules = list(net.modules())
-        things = {*map(type, modules), *more}
-        self.lookups = [pair for thing in things for pair in _lookups(thing)]
-        self.sized = [vars(x) for x in (*modules, *things) if hasattr(x, "__dict__")]
-        self.sized += [vars(module)[name] for module in modules for name in _HOOKS]
-        self.children = [module._modules.values() for module in modules if module._modules]
-        self.before = self._state()
-
-    def _state(self) -> Any:
-        functions = [space.get(name) for space, name in self.lookups]
-        return functions, sum(map(len, self.sized)), [*itertools.chain(*self.children)]
-
-    def has_changed(self) -> bool:
-        return self._state() != self.before
+def everything_is_edited() -> bool:
+    """Tell whether there is a hook on all modules, or a patch of a function that they all call."""
+    return any(_GLOBAL_HOOKS) or bool(patched_in_torch())

@@ -26,7 +26,7 @@ def fold(net: nn.Module, plans: dict[nn.Module, Plan], others: plan.Parts) -> nn
     parts = dict(others)
     for cell, one in plans.items():
         parts[cell] = _Nodes(one)
-        parts |= {op: _pointwise(op.op) for op in cell.children() if plan.kind(op) == "conv"}
+        parts |= {op: _pointwise(op.op) for op in cell.children() if plan.preprocesses(op)}
     return plan.twin(net, parts)
 
 

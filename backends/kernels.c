@@ -307,10 +307,19 @@ void normalise(const Shape *shape, const float *x, const float *scale, const flo
                float *running_var, float *moments, float *out) {
     Shape s = *shape;
     double totals[2 * s.c], count = s.n * s.h * s.w;
-    float k[3 * s.c];
-    sums(s, x, x, x, x, totals); /* about the first pixel, so that a large mean costs no digits */
+    float k[3 * s.c], centre[s.c];
+    /* The sums are about the first pixel, so that a large mean costs no digits. If that pixel is
+     * over five standard deviations from the mean, they are taken again about the mean. */
+    memcpy(centre, x, sizeof centre);
+    sums(s, x, centre, x, centre, totals);
+    int is_outlier = 0;
+    EACH(i, s.c) is_outlier |= 26 * totals[i] * totals[i] > 25 * count * totals[s.c + i];
+    if (is_outlier) {
+        EACH(i, s.c) centre[i] += totals[i] / count;
+        sums(s, x, centre, x, centre, totals);
+    }
     EACH(i, s.c) {
-        double off = totals[i] / count, mean = x[i] + off;
+        double off = totals[i] / count, mean = centre[i] + off;
         double variance = fabs(totals[s.c + i] / count - off * off);
         running_mean[i] = (1 - momentum) * running_mean[i] + momentum * mean;
         running_var[i] = (1 - momentum) * running_var[i] + momentum * variance / (1 - 1 / count);

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from backends import plan
+from utils import UserError
 
 _Window = tuple[int, int, int]  # kernel size, stride, dilation
 
@@ -35,11 +36,17 @@ def _library(narrow: bool = False) -> ctypes.CDLL | None:
         try:
             command = [*compiler.split(), *flags, str(source), "-o", built, "-lm"]
             subprocess.run(command, check=True, capture_output=True)
-            return ctypes.CDLL(built)
         except (OSError, subprocess.CalledProcessError):
-            notice = f"note: no C compiler with OpenMP (CC={compiler}); using torch's kernels"
-            print(notice, file=sys.stderr)
-            return None
+            return _go_without(f"no C compiler with OpenMP (CC={compiler})")
+        try:
+            return ctypes.CDLL(built)
+        except OSError as error:
+            advice = "if programs may not run from that folder, set TMPDIR to another"
+            return _go_without(f"the compiled kernels cannot be loaded ({error}; {advice})")
+
+
+def _go_without(cause: str) -> Any:
+    print(f"note: {cause}; using torch's kernels", file=sys.stderr)
 
 
 def available() -> bool:
@@ -55,7 +62,7 @@ def _library_for(x: Tensor, narrow: bool = False) -> Any:
 
 def takes_values(x: Tensor) -> bool:
     in_float32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return x.is_cpu and in_float32 and available()
+    return x.is_cpu and in_float32 and x.dim() == 4 and len(x) > 0 and available()
 
 
 def _lanes(x: Tensor) -> int:
@@ -75,6 +82,40 @@ def takes_whole(x: Tensor) -> bool:
     return lanes > 0 and x.shape[1] % lanes == 0
 
 
+def takes_batch_norm(x: Tensor, bn: Any) -> bool:
+    """Tell whether the kernel can train this batch norm on this feature map."""
+    if not (bn.training and bn.momentum is not None and takes(x) and x.numel() > x.shape[1]):
+        return False
+    vectors = (v for v in (bn.running_mean, bn.running_var, bn.weight, bn.bias) if v is not None)
+    return all(
+        v.shape == x.shape[1:2] and v.dtype == x.dtype and v.is_contiguous() for v in vectors
+    )
+
+
+def require(condition: bool, x: Tensor) -> None:
+    """C checks no bounds, so layers that do not fit each other must fail before it is called."""
+    if not condition:
+        raise RuntimeError(f"a layer's weights or output do not fit its input, {tuple(x.shape)}")
+
+
+def is_map(y: Tensor, x: Tensor, stride: int = 1) -> bool:
+    """Tell whether y can take the output of an operation on x that keeps the channels."""
+    size = (*x.shape[:2], *(-(-side // stride) for side in x.shape[2:]))
+    return y.shape == size and y.is_contiguous(memory_format=torch.channels_last)
+
+
+def first_derivative_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuse create_graph=True. torch's once_differentiable would let `grad` drop some terms."""
+
+    @functools.wraps(backward)
+    def checked(*arguments: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise UserError("the C kernels have no second derivative: use --backend plain")
+        return backward(*arguments)
+
+    return checked
+
+
 @functools.cache
 def _shape(size: torch.Size, window: _Window, threads: int) -> Any:
     out_h, out_w = (-(-side // window[1]) for side in size[2:])
@@ -85,6 +126,7 @@ def call(
     name: str, x: Tensor, *arguments: Any, window: _Window = (1, 1, 1), narrow: bool = False
 ) -> None:
     x = dense(x)
+    require(all(a.is_cpu and a.dtype == x.dtype for a in arguments if isinstance(a, Tensor)), x)
     shape = _shape(x.shape, window, torch.get_num_threads())
     plain = [ctypes.c_void_p(a.data_ptr()) if isinstance(a, Tensor) else a for a in (x, *arguments)]
     getattr(_library_for(x, narrow), name)(shape, *plain)
@@ -121,12 +163,15 @@ class Separable:
 
 def separables(x: Tensor, steps: Sequence[tuple[Separable, Tensor | None, Tensor | None]]) -> None:
     """Run several convolutions of x, each with its bias and output: see `Step` in kernels.c."""
-    fields = []
+    fields, C, stride = [], x.shape[1], steps[0][0].window[1]
     for conv, *given in steps:
+        k, out = conv.window[0], given[1]
+        has_weights = conv.taps.shape == (k, k, C) and conv.matrix.shape == (C, C)
+        require(has_weights and (out is None or is_map(out, x, stride)), x)
         fields += [*conv.window[::2], conv.taps.data_ptr(), conv.matrix.data_ptr()]
         fields += [0 if tensor is None else tensor.data_ptr() for tensor in given]
     k, _, dilation = max((conv.window for conv, _, _ in steps), key=lambda w: w[0] // 2 * w[2])
-    table, window = (ctypes.c_uint64 * len(fields))(*fields), (k, steps[0][0].window[1], dilation)
+    table, window = (ctypes.c_uint64 * len(fields))(*fields), (k, stride, dilation)
     call("separables", x, ctypes.c_int64(len(steps)), table, window=window)
 
 
@@ -139,7 +184,7 @@ class _SeparableFunction(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         (x, pointwise), taps = ctx.saved_tensors, ctx.step.taps
         given = taps, taps.flip(0, 1), pointwise.contiguous(), dense(grad)
@@ -165,7 +210,7 @@ class _NormaliseFunction(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, scale, moments), grad = ctx.saved_tensors, dense(grad)
         grads = new_map(x), torch.empty_like(scale), torch.empty_like(scale)
@@ -181,7 +226,8 @@ def normalise(x: Tensor, bn: Any, scale: Tensor, shift: Tensor | None, into: Any
 
 def pointwise(x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
     """Apply a ReLU, a (C_in, C_out) matrix as a 1x1 convolution, and a bias without gradient."""
-    if not 0 < _lanes(x) <= len(bias) or matrix.dtype != x.dtype:
+    fits = matrix.dtype == x.dtype and matrix.shape == (x.shape[1], len(bias))
+    if not (fits and 0 < _lanes(x) <= len(bias)):
         return F.conv2d(x.relu(), matrix.T[:, :, None, None], bias)
     return _PointwiseFunction.apply(x, matrix, bias)
 
@@ -195,7 +241,7 @@ class _PointwiseFunction(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, matrix = ctx.saved_tensors
         (C_in, C_out), lanes, parts = matrix.shape, _lanes(x), min(32, len(x))
@@ -213,6 +259,8 @@ def pool_slot(op: nn.Module) -> int | None:
 def add_pools(x: Tensor, scales: Tensor, nodes: list[Tensor], reverse: bool = False) -> None:
     """Add x's 3x3 maximum, its average and x to each node, times scales: (nodes, 3, channels)."""
     stride = 1 if x.shape == nodes[0].shape else 2
+    require(all(is_map(node, x, stride) for node in nodes), x)
+    require(scales.shape[-2:] == (3, x.shape[1]), x)
     pointers = (ctypes.c_void_p * len(nodes))(*(node.data_ptr() for node in nodes))
     counts = map(ctypes.c_int64, (len(nodes), reverse))
     call("pools", x, *counts, scales, pointers, window=(3, stride, 1))
@@ -229,7 +277,7 @@ class AddMeans(torch.autograd.Function):
         return nodes
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_derivative_only
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad_x = new_map(grads[0]).zero_()
         for grad, scales in zip(grads, ctx.scales, strict=True):

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from backends import kernels, winograd
 from backends.plan import Kind, Plan
 
 CHAINS = ("sep", "dil", "conv")
+_POOLS = ("max", "mean", "max_bn", "mean_bn")
 
 
 def mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
@@ -22,7 +23,7 @@ def mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
     for source, ops in enumerate(plan.leaving):
         x = states[source]
         rectified = None if kernels.takes(x) else x.relu()
-        pooled: dict[Kind, tuple[nn.Module, Tensor]] = {}
+        pools = _Pools(x)
         together = plan.space == "nb201" and kernels.takes_whole(x) and not weights.requires_grad
         for row, column, _, target, op, kind in ops:
             if together and kind != "conv":
@@ -31,17 +32,13 @@ def mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
             if kind in CHAINS:
                 states[target] = chain(op, kind, x, rectified, weight, node)
                 continue
-            if kind in pooled:  # another edge has done the same work
-                first, y = pooled[kind]
-                for ours, theirs in zip(op.buffers(), first.buffers(), strict=True):
-                    ours.copy_(theirs)
-            elif kind in ("max_bn", "mean_bn"):
-                y = normalise(op[0](x), op[1])
-            else:
-                y = op(x)
-            if kind in ("max", "mean", "max_bn", "mean_bn"):
-                pooled[kind] = op, y
-            states[target] = y * weight if node is None else node.addcmul_(y, weight)
+            y = pools.output(op, kind) if kind in _POOLS else op(x)
+            if node is None:
+                states[target] = y * weight
+            elif node.shape == y.shape:
+                states[target] = node.addcmul_(y, weight)
+            else:  # a user's operation may rely on broadcasting
+                states[target] = node + y * weight
         if together:  # every edge's skip and average, in one pass over the state
             targets = [op.target for op in ops if op.kind == "mean"]
             scales = x.new_zeros(len(targets), 3, x.shape[1])
@@ -53,6 +50,35 @@ def mix(plan: Plan, inputs: list[Tensor], weights: Tensor) -> list[Tensor]:
     return [states[target] for target in plan.targets]
 
 
+class _Pools:
+    """The poolings of one state. Its edges share them, and their batch norms if those are alike."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x = x
+        self.pooled: dict[str, Tensor] = {}
+        # The output of a batch norm, with its running statistics from before and after the batch.
+        self.normalised: dict[object, tuple[Tensor, list[Tensor], list[Tensor]]] = {}
+
+    def output(self, op: Any, kind: Kind) -> Tensor:
+        pool, bn = op if kind.endswith("_bn") else (op, None)
+        if (name := kind.removesuffix("_bn")) not in self.pooled:
+            self.pooled[name] = pool(self.x)
+        if bn is None:
+            return self.pooled[name]
+        if not bn.training or bn.momentum is None:
+            return normalise(self.pooled[name], bn)
+        key, running = (name, bn.eps, bn.momentum), [bn.running_mean, bn.running_var]
+        if key not in self.normalised:
+            before = [x.clone() for x in running]
+            self.normalised[key] = normalise(self.pooled[name], bn), before, running
+            return self.normalised[key][0]
+        y, *statistics = self.normalised[key]
+        for ours, theirs_before, theirs in zip(running, *statistics, strict=True):
+            ours.copy_(torch.add(theirs, ours - theirs_before, alpha=1 - bn.momentum))
+        bn.num_batches_tracked.add_(1)
+        return y
+
+
 def chain(
     op: Any, kind: Kind, x: Tensor, rectified: Any = None, weight: Any = None, node: Any = None
 ) -> Tensor:
@@ -62,7 +88,9 @@ def chain(
         x = kernels.separable(x, *layers[:2])
         if kind == "sep":
             x = kernels.separable(normalise(x, layers[2]), *layers[4:])
-    elif layers[0].kernel_size == layers[0].stride == (1, 1) and kernels.takes(x):
+    elif (
+        kind == "conv" and layers[0].kernel_size == layers[0].stride == (1, 1) and kernels.takes(x)
+    ):
         x = kernels.pointwise(x, layers[0].weight.flatten(1).T, x.new_zeros(last_bn.num_features))
     elif kind == "conv" and winograd.is_dense(layers[0]) and winograd.takes(x, layers[0].weight):
         x = winograd.convolve(x, layers[0].weight)
@@ -84,9 +112,11 @@ def run_block(block: Any, x: Tensor) -> Tensor:
 
 def normalise(x: Tensor, bn: Any, weight: Tensor | None = None, node: Any = None) -> Tensor:
     """Compute bn(x), or node + weight * bn(x) for a batch norm without a scale of its own."""
-    in_c = bn.training and kernels.takes(x)
+    in_c = kernels.takes_batch_norm(x, bn)
     if weight is None and not in_c:
         return bn(x)
+    if bn.momentum is None or (node is not None and node.shape != x.shape):
+        return weight * bn(x) if node is None else node + weight * bn(x)
     if bn.training:
         bn.num_batches_tracked.add_(1)
     if weight is not None:

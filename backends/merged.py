@@ -6,6 +6,7 @@ the nodes still to come. BN always uses the batch's statistics.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,6 +19,12 @@ from backends.plan import Plan
 MAX, MEAN, SKIP, SEP, DIL = 1, 2, 3, 4, 6
 SKIP_201, CONV_1X1, CONV_3X3, MEAN_201 = 1, 2, 3, 4
 _Columns = list[tuple[int, int]]  # ranges of them
+
+
+def applies(plans: Iterable[Plan]) -> bool:
+    """Tell whether all batch norms are training with one momentum, as a merged pass assumes."""
+    settings = {(bn.training, bn.momentum) for plan in plans for bn in plan.batch_norms}
+    return len(settings) == 1 and all(x and momentum is not None for x, momentum in settings)
 
 
 class Pass:
@@ -98,6 +105,8 @@ class Pass:
         y = F.batch_norm(x, mean, variance, training=True, momentum=bns[0].momentum)
         for each, joined in zip(buffers, (mean, variance), strict=True):
             torch._foreach_copy_(each, joined.split(C) * (len(bns) * C // len(joined)))
+        if torch.is_grad_enabled():  # a calibration needs no count
+            torch._foreach_add_([bn.num_batches_tracked for bn in bns], 1)
         return y
 
     def _mixers(

@@ -3,7 +3,6 @@
 Edited code may draw random numbers or count its calls, so the check must not run it.
 """
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from backends import check, edit_detection, plan
-from model_search import MixedOp
+from model_search import MixedNodes, MixedOp
 from runtime.backend import BackendOptions, CheckResults
 
 _SIDE = 16
+_REPEATABLE = {nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d, nn.AvgPool2d, nn.Linear}
+_REPEATABLE |= {nn.Identity, nn.Sequential, nn.ModuleList}
 
 
 class Probe(nn.Module):
@@ -44,25 +45,26 @@ class Nothing(nn.Module):
         return 0 * x[:, :, :: self.stride, :: self.stride]
 
 
-def _is_whole(module: nn.Module) -> bool:
-    return all(map(edit_detection.is_intact, module.modules()))
+def can_run_twice(module: nn.Module) -> bool:
+    """Tell whether it is all unedited, and has none of torch's layers that may be random."""
+    parts = list(module.modules())
+    of_torch = (type(x) for x in parts if not edit_detection.digest_of_class(type(x)))
+    return all(map(edit_detection.is_intact, parts)) and _REPEATABLE.issuperset(of_torch)
 
 
 def of(
     net: nn.Module, options: BackendOptions, parts: set[str]
 ) -> Iterator[tuple[nn.Module, BackendOptions]]:
     """Yield the networks to check. `parts` are the fast paths that need an unedited network."""
-    edit_detection.digest.cache_clear()  # a class may have been patched since
-    if _is_whole(net):
+    edit_detection.forget()
+    if can_run_twice(net):
         yield net, options
         return
     done, options = set(), replace(options, checks=CheckResults(failed=parts))
     for part, gene_shape in _parts(net):
         sizes = (vars(x).get("in_channels", vars(x).get("num_features")) for x in part.modules())
-        channels, kinds = (
-            next(filter(None, sizes), 8),
-            frozenset(check.kinds_of_layers(part, options)),
-        )
+        channels = next(filter(None, sizes), 8)
+        kinds = frozenset(check.kinds_of_layers(part, options))
         if kinds not in done:
             done.add(kinds)
             with torch.random.fork_rng([]):
@@ -73,14 +75,20 @@ def of(
             )
 
 
+def _with_replaced(cell: Any, replacements: dict[nn.Module, nn.Module]) -> Any:
+    """Return a cell's edges alone, with the same weights but some other operations."""
+    edges = [MixedOp(replacements.get(op, op) for op in edge._ops) for edge in cell._ops]
+    nodes = MixedNodes([], cell.edges, 0, cell.reduction)
+    nodes._ops = nn.ModuleList(edges)
+    return nodes
+
+
 def _parts(net: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
     for cell, its in plan.plans(net).items():
-        edited = (op for op in its.ops if not _is_whole(op.module))
-        stand_ins = {id(op.module): Nothing(its.stride(op.source)) for op in edited}
-        pruned = copy.deepcopy(cell, memo=stand_ins)
-        edges: list[Any] = [x for x in cell.modules() if isinstance(x, MixedOp)]
-        yield pruned, (len(edges), len(next(edges[0].children())))
+        edited = (op for op in its.ops if not can_run_twice(op.module))
+        pruned = _with_replaced(cell, {op.module: Nothing(its.stride(op.source)) for op in edited})
+        yield pruned, (len(pruned._ops), len(pruned._ops[0]._ops))
     for module in net.modules():
         alone = plan.kind(module) != "other" or type(module) in (nn.BatchNorm2d, nn.AvgPool2d)
-        if (alone or plan.is_block(module)) and _is_whole(module):
+        if (alone or plan.is_block(module)) and can_run_twice(module):
             yield module, ()

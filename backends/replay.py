@@ -14,6 +14,10 @@ _MOST_GRAPHS = 2  # a whole batch's, and the short last one's
 _Recording = tuple[torch.cuda.CUDAGraph, list[Tensor], Any]  # a graph, its inputs and its output
 
 
+def _key(inputs: tuple[Tensor, ...]) -> object:
+    return tuple(x.shape for x in inputs)
+
+
 class Replayed:
     """Calls `function` eagerly the first times it meets a shape, then records it, then replays it.
 
@@ -31,23 +35,32 @@ class Replayed:
         self.room = _MOST_GRAPHS
 
     def __call__(self, *inputs: Tensor) -> Any:
-        key = tuple(x.shape for x in inputs)
+        key, is_due = _key(inputs), self.will_record(*inputs)
         self.calls[key] += 1
-        if key not in self.recordings and key in list(self.calls)[: self.room]:
-            if self.calls[key] > EAGER_CALLS:
-                self._try_to_record(key, *inputs)
-            else:  # an eager call cannot use the graphs' memory, and would need as much again
-                self.recordings.clear()
+        if is_due:
+            self._try_to_record(key, *inputs)
         if key not in self.recordings:
-            self.stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self.stream):
-                output = self.function(*inputs)
-            torch.cuda.current_stream().wait_stream(self.stream)
-            return output
+            return self.eagerly(*inputs)
         graph, slots, output = self.recordings[key]
         for slot, x in zip(slots, inputs, strict=True):
             slot.copy_(x)
         graph.replay()
+        return output
+
+    def _has_room(self, key: object) -> bool:
+        return key not in self.recordings and key in list(self.calls)[: self.room]
+
+    def will_record(self, *inputs: Tensor) -> bool:
+        """Tell whether the next call with these inputs makes a recording."""
+        return self._has_room(key := _key(inputs)) and self.calls[key] >= EAGER_CALLS
+
+    def eagerly(self, *inputs: Tensor) -> Any:
+        if self._has_room(_key(inputs)):
+            self.recordings.clear()  # an eager call cannot use their memory, and needs as much
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            output = self.function(*inputs)
+        torch.cuda.current_stream().wait_stream(self.stream)
         return output
 
     def forget(self) -> None:

@@ -24,9 +24,12 @@ def is_dense(conv: nn.Conv2d) -> bool:
 
 def takes(x: Tensor, weight: Tensor) -> bool:
     """Tell whether Winograd's algorithm is faster than torch for this convolution."""
-    (n, _, h, w), (C_out, C_in, *window) = x.shape, weight.shape
-    fits = window == [3, 3] and min(C_in, C_out) >= _LANES and C_in * C_out <= _WIDEST
-    return fits and min(h, w) > 2 and n * h * w >= _FEWEST_PIXELS and kernels.takes_values(x)
+    C_out, C_in, *window = weight.shape
+    if not (kernels.takes_values(x) and window == [3, 3] and x.shape[1] == C_in):
+        return False
+    n, _, h, w = x.shape
+    has_widths = min(C_in, C_out) >= _LANES and C_in * C_out <= _WIDEST
+    return has_widths and min(h, w) > 2 and n * h * w >= _FEWEST_PIXELS
 
 
 def convolve(x: Tensor, weight: Tensor, pool: bool = False) -> Tensor:
@@ -41,7 +44,7 @@ def convolve(x: Tensor, weight: Tensor, pool: bool = False) -> Tensor:
 
 def add_to(node: Tensor, x: Tensor, weight: Tensor) -> None:
     """Add the convolution of relu(x) to `node`, which is in channels_last, without gradients."""
-    if len(weight) % _LANES:
+    if len(weight) % _LANES or len(weight) != x.shape[1] or not kernels.is_map(node, x):
         node += convolve(x, weight)
     else:
         _call("dense", x, weight, False, ctypes.c_int64(1), _taps(weight), node, None)
@@ -67,7 +70,7 @@ class _Convolution(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @kernels.first_derivative_only
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, which = ctx.saved_tensors
         grad_x = kernels.new_map(x) if ctx.needs_input_grad[0] else None

@@ -34,7 +34,7 @@ def picks(sampler, table, column, queries, top):
             tuple(trial.suggest_categorical(str(n), PRIMITIVES_201) for n in range(6))
         )
         if cell not in known:
-            known[cell] = table.accuracy(cell, column)
+            known[cell] = table.value(cell, column)
             best.append(max(known, key=known.get))
         study.tell(trial, known[cell])
         if known[cell] == top:  # no later trial could change the outcome
@@ -73,12 +73,12 @@ def main():
 
     table = nasbench.Table(args.table)
     for column in args.columns:
-        top, runs = np.max([table.accuracy(cell, column) for cell in table.cells()]), []
+        top, runs = np.max([table.value(cell, column) for cell in table.cells()]), []
         for seed in range(args.seeds):
             sampler = getattr(optuna.samplers, args.sampler)(seed=seed)
             chosen = picks(sampler, table, column, args.max_queries, top)
-            regrets = [top - table.accuracy(cell, column) for cell in chosen]
-            runs.append(benchmark.figures(regrets, table.accuracies(chosen[-1]), column))
+            regrets = [top - table.value(cell, column) for cell in chosen]
+            runs.append(benchmark.figures(regrets, table.row(chosen[-1]), column))
         print(results.tabulate({f"{column}: {args.sampler}": runs}), flush=True)
 
 

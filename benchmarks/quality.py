@@ -60,7 +60,7 @@ def main():
         return utils.read_json(folder / "result.json")["genotype"]
 
     def row(label, cells):
-        figures = [[table.accuracy(cell, column) for cell in cells] for column in COLUMNS]
+        figures = [[table.value(cell, column) for cell in cells] for column in COLUMNS]
         entries = [f"{np.mean(x):.2f} ± {np.std(x, ddof=min(1, len(x) - 1)):.2f}" for x in figures]
         largest = max(params[cell] for cell in cells)
         print(f"| {label} | {' | '.join(entries)} | {largest:.2f} | {len(cells)} |", flush=True)

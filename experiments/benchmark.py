@@ -1,9 +1,9 @@
 """`experiment.py benchmark`: algorithms on a table, under a budget of queries, over many seeds.
 
-A search's regret is how far its best cell so far lies below the best of the table's column.
+A search's regret is how far its best cell so far is from the best that the column has in its space.
 """
 
-import re
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,16 @@ import utils
 import visualize
 from experiments import plans, series
 from experiments.plans import Plan
-from runtime import run_files
+from experiments.results import Record, Results, markdown
+from loading import score_columns
+from runtime import devices, run_files
 from runtime.presets import Settings
 from search_extras import algorithms, cell_search
 from train_search import SearchFlags
-from utils import UserError
+from utils import DeadEnd, UserError
 
 _QUERIES, _SEEDS = 100, 200
+_SECONDS_BETWEEN_SAVES = 10
 _POPULATION = 20  # the papers' 50 would leave only two generations in such a budget
 
 
@@ -32,13 +35,25 @@ def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
     if not plan.table:
         raise UserError("benchmark needs the cells' trained accuracies: add --table")
     given = SearchFlags.parse(None, rest)
-    common = {"space": "nb201", "table": plan.table, "max_queries": _QUERIES} | given
+    by_algorithm = _algorithms(args, given)
+    for name, flag in ("fitness", "--column"), ("table", "--table"):
+        if any(name in row for row in by_algorithm.values()):
+            raise UserError(f"a row of benchmark cannot have its own --{name}: use {flag}")
+    if "fitness" in given:
+        given["fitness"] = given["fitness"].lower()
     rows = {
         f"{column}: {label}": row | {"fitness": column}
         for column in _columns(plan.table, plan.column or given.get("fitness"))
-        for label, row in _algorithms(args, given).items()
+        for label, row in by_algorithm.items()
     }
-    return replace(plan, rows=plans.search_rows(common, rows))
+    defaults = {"space": "nb201", "max_queries": _QUERIES}
+    return replace(plan, rows=plans.search_rows(plan, defaults, given, rows, _unused))
+
+
+def _unused(flags: Any) -> dict[str, str]:
+    if flags.finalists:
+        raise UserError("benchmark only queries the table, and cannot train --finalists")
+    return flags.unused()
 
 
 def _columns(path: str, asked: str | None) -> list[str]:
@@ -46,7 +61,7 @@ def _columns(path: str, asked: str | None) -> list[str]:
     if asked:
         return [asked.lower()]
     table = nasbench.Table(path)
-    if not (columns := [name for name in table.accuracies(table.cells()[0]) if "_val" in name]):
+    if not (columns := list(filter(score_columns.is_of_validation, table.columns))):
         raise UserError(f"{path} has no column such as cifar10_valid: name one with --column")
     return columns
 
@@ -69,52 +84,111 @@ class Benchmark(series.Experiment):
     """Its searches are too quick for a folder each. A row's folder has one file for all seeds."""
 
     ROW = SearchFlags
-    PROGRESS_FILE = "searches.json"
 
     def __init__(self, plan: Plan, folder: Path, overrides: Settings) -> None:
+        if devices.world_size() > 1:
+            raise UserError("benchmark runs in one process: start it without torchrun")
         super().__init__(plan, folder, overrides)
         self.table = nasbench.Table(plan.table or "")
-        for row in plan.rows.values():
-            self.table.check(row["space"], row["fitness"])
-        self.regrets: dict[str, dict[str, list[list[float]]]] = {}  # by column, then by algorithm
+        self._fingerprints: dict[str, int] = {}  # by column
+        self._searches: dict[str, dict[str, Any]] = {}  # by row and seed: a cell, and its regrets
 
     def usual_seeds(self, plan: Plan) -> list[int]:
         return list(range(plan.repeats or _SEEDS))
 
-    def measure(self) -> None:
-        for label, row in self.plan.rows.items():
-            column, name = row["fitness"], label.removeprefix(f"{row['fitness']}: ")
-            searches = self._searches(label)
-            for seed in self.plan.seeds:
-                cell, regrets = searches[str(seed)]["cell"], searches[str(seed)]["regrets"]
-                about = {"label": name, "column": column, "seed": seed, "cell": cell}
-                self.results.add(
-                    label, about, figures(regrets, self.table.accuracies(cell), column)
-                )
-                self.regrets.setdefault(column, {}).setdefault(name, []).append(regrets)
-            self.results.write()
+    def check_rows(self) -> None:
+        for label in self.plan.rows:
+            flags: Any = SearchFlags.resolve(self.settings(label, 0))
+            cell_search.new_search(flags, None, None, torch.device("cpu"), None, self.table)
+            for column in flags.searched_columns:
+                self.table.check_complete(flags.search_space, column)
 
-    def _searches(self, label: str) -> dict[str, Any]:
-        """Return each seed's cell and regrets. Those that a stopped run has saved are not rerun."""
-        path, column = self.row_folder(label) / self.PROGRESS_FILE, self.plan.rows[label]["fitness"]
-        searches = utils.read_json(path)["seeds"] if path.exists() else {}
-        seeds = [seed for seed in self.plan.seeds if str(seed) not in searches]
-        best = max(self.table.accuracy(cell, column) for cell in self.table.cells())
+    def jobs(self, seeds: list[int]) -> list[tuple[Any, ...]]:
+        return [(label, seed) for label in self.plan.rows for seed in seeds]
+
+    def measure(self) -> None:
+        for label in self.plan.rows:
+            self._search(label)
+            self.write_tables()
+
+    def _search(self, label: str) -> None:
+        """Run this process's seeds of a row, but for those that a stopped run has saved."""
+        column, searches = self.plan.rows[label]["fitness"], self._exchange(label)
+        seeds = [seed for seed in self.own_seeds if str(seed) not in searches]
+        flags: Any = SearchFlags.resolve(self.settings(label, 0))
+        sign = -1 if flags.minimises(column) else 1
+        cells = nasbench.every_cell(flags.search_space) if seeds else iter([])
+        best = max((sign * self.table.value(cell, column) for cell in cells), default=0)
+        next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
         try:
             for seed in utils.Progress(label)(seeds, len(seeds)):
-                cells = picks(SearchFlags.resolve(self.settings(label, seed)), self.table)
-                regrets = [best - self.table.accuracy(cell, column) for cell in cells]
-                searches[str(seed)] = {"cell": cells[-1], "regrets": regrets}
+                found = picks(SearchFlags.resolve(self.settings(label, seed)), self.table)
+                unspent = flags.max_queries - len(found)  # if it has stalled
+                regrets = [best - sign * self.table.value(cell, column) for cell in found]
+                regrets += regrets[-1:] * unspent
+                searches[str(seed)] = {"cell": found[-1], "regrets": regrets, "unspent": unspent}
+                if time.monotonic() > next_save:
+                    self._exchange(label)
+                    next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
         finally:
-            if searches:
-                run_files.write_json(path, {"seeds": searches})
+            self._exchange(label)
+
+    def _exchange(self, label: str) -> dict[str, Any]:
+        """Add this process's searches to a row's file, and return all of that row's."""
+        with self.locked():
+            saved = self._read(label)
+            if len(searches := self._searches[label]) > len(saved):
+                content = {"seeds": searches, "table": self._fingerprint(label)}
+                run_files.write_json(self.row_folder(label) / "searches.json", content)
         return searches
 
-    def curves(self) -> Settings:
-        return {"regret_by_query": self.regrets}
+    def _read(self, label: str) -> dict[str, Any]:
+        """Take in the searches that a row's file has, and return those."""
+        path = self.row_folder(label) / "searches.json"
+        content = utils.read_json(path) if path.exists() else {"seeds": {}}
+        if "table" in content and content["table"] != self._fingerprint(label):
+            raise DeadEnd(f"{self.table.path} has changed since {path} was written: restore it")
+        self._searches.setdefault(label, {}).update(content["seeds"])
+        return content["seeds"]
 
-    def draw(self) -> None:
-        for n, (column, by_algorithm) in enumerate(self.regrets.items(), 1):
+    def _fingerprint(self, label: str) -> int:
+        if (column := self.plan.rows[label]["fitness"]) not in self._fingerprints:
+            self._fingerprints[column] = self.table.fingerprint(column)
+        return self._fingerprints[column]
+
+    def refresh(self) -> None:
+        for label in self.plan.rows:
+            self._read(label)
+
+    def do(self, label: str, seed: int) -> list[Record]:
+        if not (search := self._searches[label].get(str(seed))):
+            raise series.Unfinished
+        column, cell, regrets = self.plan.rows[label]["fitness"], search["cell"], search["regrets"]
+        about = {"label": label.removeprefix(f"{column}: "), "column": column, "seed": seed}
+        of_search = figures(regrets, self.table.row(cell), column)
+        return [Record(label, about | {"cell": cell}, of_search, regrets)]
+
+    def conclusions(self, results: Results) -> list[str]:
+        short = {
+            k: sum(bool(x.get("unspent")) for x in y.values()) for k, y in self._searches.items()
+        }
+        return [
+            f"In {markdown(label)}, {count} searches ended before they had spent the budget, "
+            "because they stalled or ran out of generations. Each keeps its last regret."
+            for label, count in short.items()
+            if count
+        ]
+
+    def curves(self, results: Results) -> Settings:
+        regrets: dict[str, dict[str, Any]] = {}  # by column, then by algorithm
+        for label, curves in results.curves.items():
+            column = self.plan.rows[label]["fitness"]
+            regrets.setdefault(column, {})[label.removeprefix(f"{column}: ")] = curves
+        return {"regret_by_query": regrets}
+
+    def draw(self, results: Results) -> None:
+        by_column = self.curves(results)["regret_by_query"]
+        for n, (column, by_algorithm) in enumerate(by_column.items(), 1):
             path = self.folder / f"regret{n}.png"
             visualize.draw_comparison(by_algorithm, f"regret on {column}", path, "distinct cells")
 
@@ -126,13 +200,14 @@ def picks(flags: Any, table: nasbench.Table) -> list[str]:
     scores, best = run.fitness.source.known, list[str]()
     for cell, score in scores.items():
         best.append(cell if not best or score > scores[best[-1]] else best[-1])
-    unspent = flags.max_queries - len(scores)  # if the search stopped finding new cells
-    return best + best[-1:] * unspent
+    return best
 
 
-def figures(regrets: list[float], accuracies: dict[str, float], column: str) -> dict[str, float]:
-    """Return the regret at half of the budget and at its end, and the pick's test accuracy."""
+def figures(regrets: list[float], row: dict[str, float], column: str) -> dict[str, float]:
+    """Return the regret at half of the budget and at its end, and the pick's figure on the test."""
     budgets = max(1, len(regrets) // 2), len(regrets)
     at_budgets = {f"regret at {queries}": regrets[queries - 1] for queries in budgets}
-    test = re.sub(r"_val\w*", "_test", column)
-    return at_budgets | ({"test accuracy": accuracies[test]} if test in accuracies else {})
+    if (test := score_columns.test_column(column)) == column or test not in row:
+        return at_budgets
+    name = "test accuracy" if score_columns.kind(test) == "accuracy" else test
+    return at_budgets | {name: row[test]}

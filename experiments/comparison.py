@@ -2,6 +2,7 @@
 
 import bisect
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import model
 from backends import latency
 from experiments import plans, series
 from experiments.plans import Plan
-from experiments.results import markdown
+from experiments.results import Record, Results, markdown
 from genotypes import Cell
 from loading import parent_run, reading
 from runtime import devices, intervals
@@ -36,7 +37,10 @@ def _all_flags() -> Any:
 def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
     """Add the rows to a new plan. `rest` has the flags of train_final.py."""
     archs = {" ".join(x.split()): _with_its_training(read_arch(x)) for x in args.arch + _BASELINES}
-    given = TrainFlags.parse(None, rest) | (plan.training or {})
+    of_user, training = TrainFlags.parse(None, rest), plan.training or {}
+    if twice := [name for name in of_user if training.get(name, of_user[name]) != of_user[name]]:
+        raise UserError(f"--{twice[0]} is given both inside and outside --train")
+    given = of_user = of_user | training
     if given.get("weights"):
         raise UserError("compare trains from scratch: leave out --weights")
     if run := next((arch.run for arch in archs.values() if arch.run), None):
@@ -45,7 +49,7 @@ def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
     shared = _shared_recipe(first, given)
     classes, shape = _dimensions(shared)
     params = model.count_params(shared.blueprint().build(classes, shape[0]))
-    rows = {}
+    rows, used = {}, set()
     for label, arch in archs.items():
         row = _row(arch.cell, shared, given)
         if arch is not first:  # a network that comes with its own skeleton and depth keeps them
@@ -54,7 +58,15 @@ def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
         flags = _all_flags().resolve(row)
         width = _width(flags, classes, shape[0], args.params * 1e6 if args.params else params)
         row = {"data": flags.data} | row | {"init_channels": width}
+        used |= {
+            name for name, x in plans.usable(TrainFlags, row).items() if of_user.get(name) == x
+        }
         rows[label] = plans.with_absolute_paths(row, flags)
+    if unused := sorted(of_user.keys() - used):
+        shared.refuse_unused(
+            {name: of_user[name] for name in unused}
+        )  # which knows most of the reasons
+        raise UserError(f"no network of this comparison would use --{unused[0]}: leave it out")
     return replace(plan, rows=rows)
 
 
@@ -118,29 +130,32 @@ class Comparison(series.Experiment):
     def usual_seeds(self, plan: Plan) -> list[int]:
         return [18, 19, 20]
 
-    def measure(self) -> None:
-        times = self._latencies()
-        for seed in self.plan.seeds:
-            for label, row in self.plan.rows.items():
-                folder = self.run_folder(label, seed)
-                result = self.once(train, folder, self.settings(label, seed))
-                figures = {
-                    "test top1": result["top1"],
-                    "channels": row["init_channels"],
-                    "params (M)": result["params"] / 1e6,
-                    "madds (M)": result["madds"] / 1e6,
-                    "training (s)": sum(line["seconds"] for line in read_history(folder)),
-                    "latency (ms)": times[label],
-                }
-                self.record(label, seed, row["arch"], figures)
-        top1 = {label: [x["test top1"] for x in runs] for label, runs in self.results.rows.items()}
-        best = max(top1, key=lambda label: float(np.mean(top1[label])))
-        for label in (label for label in top1 if label != best):
-            lead = _lead(top1[best], top1[label])
-            self.results.remarks.append(
-                f"{markdown(best)} is ahead of {markdown(label)} by {lead}."
-            )
+    def do(self, label: str, seed: int) -> list[Record]:
+        row, folder = self.plan.rows[label], self.run_folder(label, seed)
+        result = self.once(train, folder, plans.usable(TrainFlags, self.settings(label, seed)))
+        figures = {
+            "test top1": result["top1"],
+            "channels": row["init_channels"],
+            "params (M)": result["params"] / 1e6,
+            "madds (M)": result["madds"] / 1e6,
+            "training (s)": sum(line["seconds"] for line in read_history(folder)),
+            "latency (ms)": self._latencies[label],
+        }
+        return [Record(label, {"seed": seed, "cell": row["arch"]}, figures)]
 
+    def conclusions(self, results: Results) -> list[str]:
+        """Compare the best row with each other, once they all have equally many runs."""
+        top1 = {label: [x["test top1"] for x in runs] for label, runs in results.rows.items()}
+        if len(top1) < len(self.plan.rows) or len(set(map(len, top1.values()))) > 1:
+            return []
+        best = max(top1, key=lambda label: float(np.mean(top1[label])))
+        return [
+            f"{markdown(best)} is ahead of {markdown(label)} by {_lead(top1[best], top1[label])}."
+            for label in top1
+            if label != best
+        ]
+
+    @cached_property
     def _latencies(self) -> dict[str, float]:
         rows = {
             label: _all_flags().resolve(row | self.overrides)

@@ -2,13 +2,14 @@
 
 import os
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import utils
-from loading import migration
-from runtime.presets import Settings
+from loading import migration, score_columns
+from runtime.presets import Settings, words
 from runtime.run_files import FORMAT, of_known_format
 from runtime.run_flags import RunFlags
 from train_search import SearchFlags
@@ -31,6 +32,11 @@ class Plan:
     column: str | None = None
     repeats: int | None = None
     sample: int | None = None
+    minimise: list[str] | None = None
+    maximise: list[str] | None = None
+
+    def is_minimised(self, column: str) -> bool:
+        return score_columns.is_minimised(column, self.minimise, self.maximise)
 
     def moved_to(self, folder: Path) -> Self:
         """Follow a project that has been moved: a path that is gone may have moved along."""
@@ -72,32 +78,60 @@ def with_absolute_paths(settings: Settings, flags: RunFlags) -> Settings:
     return settings | resolved | {x: str(Path(p).expanduser().resolve()) for x, p in paths.items()}
 
 
-def search_rows(common: Settings, rows: dict[str, Settings]) -> dict[str, Settings]:
-    """Check and complete the rows of searches, given the flags that are common to them.
+def search_rows(
+    plan: Plan,
+    defaults: Settings,
+    given: Settings,
+    rows: dict[str, Settings],
+    unused_by: Callable[[Any], dict[str, str]] = lambda flags: flags.unused(),
+) -> dict[str, Settings]:
+    """Check and complete the rows of searches. A row's own flags win over those `given` to all.
 
-    A common flag goes to the rows that can use it, and is refused if none can.
+    A given flag goes to the rows that can use it, and is refused if none can.
     """
-    flags = {label: SearchFlags.resolve(common | row) for label, row in rows.items()}
+    whole = {label: _with_table(plan, defaults | given | row) for label, row in rows.items()}
+    flags = {label: SearchFlags.resolve(settings) for label, settings in whole.items()}
+    unused = {label: unused_by(one) for label, one in flags.items()}
     for label, row in rows.items():
-        flags[label].refuse_unused(row)
-    unused_by_all = set(common).intersection(*(one.unused() for one in flags.values()))
-    next(iter(flags.values())).refuse_unused({name: common[name] for name in unused_by_all})
-    common = {"data": SearchFlags.data} | common
-    return {label: with_absolute_paths(common | row, flags[label]) for label, row in rows.items()}
+        flags[label].refuse_unused(row, unused[label])
+    for name, value in given.items():
+        if all(words(row.get(name, value)) == words(value) for row in rows.values()):
+            takers = list(rows)
+        elif not (takers := [label for label, row in rows.items() if name not in row]):
+            raise UserError(f"each row of {plan.name} sets its own --{name}: leave it out")
+        if all(name in unused[label] for label in takers):
+            flags[takers[0]].refuse_unused({name: value}, unused[takers[0]])
+    searched = {x for one in flags.values() for x in getattr(one, "searched_columns", [])}
+    if unread := {*(plan.minimise or []), *(plan.maximise or [])} - searched - {plan.column}:
+        raise UserError(f"this experiment neither searches nor ranks by a column {min(unread)}")
+    data = {"data": SearchFlags.data}
+    return {label: with_absolute_paths(data | whole[label], flags[label]) for label in rows}
 
 
-def usable(settings: Settings) -> Settings:
-    """Return a row's settings without the common flags that its search has no use for."""
-    unused = SearchFlags.resolve(settings).unused()
+def _with_table(plan: Plan, settings: Settings) -> Settings:
+    """Give a row that searches on some columns the experiment's table, and their directions."""
+    if not plan.table:
+        return settings
+    flags: Any = SearchFlags.resolve({"table": plan.table} | settings)
+    if not (columns := flags.searched_columns):
+        return settings
+    directions = {"minimise": plan.minimise or [], "maximise": plan.maximise or []}
+    directions = {name: [x for x in given if x in columns] for name, given in directions.items()}
+    return {"table": plan.table} | {name: x for name, x in directions.items() if x} | settings
+
+
+def usable(kind: type[RunFlags], settings: Settings) -> Settings:
+    """Return a run's settings without the common flags that it has no use for."""
+    unused = kind.resolve(settings).unused()
     return {name: x for name, x in settings.items() if name not in unused}
 
 
 def quoted_flags(kind: type[RunFlags], text: str, option: str) -> Settings:
     """Parse flags that came in quotes. A backslash is no escape, so Windows paths stay whole."""
-    words = shlex.shlex(text, posix=True)
-    words.whitespace_split, words.commenters, words.escape = True, "", ""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
     try:
-        settings = kind.parse(None, list(words))
+        settings = kind.parse(None, list(lexer))
     except UserError:
         raise
     except ValueError:

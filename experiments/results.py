@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,17 +37,27 @@ _LATEX = {
 }
 
 
-class Results:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.rows: Rows = {}
-        self.runs: list[dict[str, Any]] = []  # the lines of runs.csv
-        self.remarks: list[str] = []  # the sentences below table.md's table
+class Record(NamedTuple):
+    """One run's part in a line of the table."""
 
-    def add(self, label: str, about: dict[str, Any], figures: dict[str, float]) -> None:
-        """Add a run to a row. `about` has the columns of runs.csv that are not averaged."""
-        self.rows.setdefault(label, []).append(figures)
-        self.runs.append({"label": label} | about | figures)
+    label: str
+    about: dict[str, Any]  # the columns of runs.csv that are not averaged
+    figures: dict[str, float]
+    curve: list[float] | None = None  # its progress, by generation or by query
+    row: str | None = None  # the plan's row that the curve is drawn under, if that is not `label`
+
+
+class Results:
+    def __init__(self, folder: Path, records: list[Record]) -> None:
+        self.folder, self.records = folder, records
+        self.rows: Rows = {}
+        self.curves: dict[str, list[list[float]]] = {}  # by row
+        for record in records:
+            self.rows.setdefault(record.label, []).append(record.figures)
+            if record.curve:
+                self.curves.setdefault(record.row or record.label, []).append(record.curve)
+        self.runs = [{"label": x.label} | x.about | x.figures for x in records]  # runs.csv's lines
+        self.remarks: list[str] = []  # the sentences below table.md's table
 
     def write(self) -> str:
         """Write the tables, as far as the runs have come, and return the one in Markdown."""

@@ -1,6 +1,5 @@
 """The papers' experiments: searches with several settings, whose cells are looked up or trained."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,19 +10,17 @@ import numpy as np
 import nasbench
 import utils
 import visualize
-from experiments import plans, ranking, series
+from experiments import plans, preflight, series
 from experiments.plans import Plan
+from experiments.results import Record, Results
 from runtime.members import Member, living
 from runtime.presets import Settings
-from runtime.resuming import open_run
 from runtime.run_files import read_history
-from train_final import train
+from train_final import TrainFlags, train
 from train_search import SearchFlags, search
-from utils import UserError
 
 _COLUMNS = {"cifar100": "cifar100_test", "imagenet16-120": "imagenet16_test"}
 _REPEATS = 10  # the trainings of evnas_protocol's best cell, unless --repeats is given
-_SAMPLE = 200  # the cells that ranking scores, unless --sample is given
 
 
 @dataclass
@@ -44,15 +41,24 @@ _EVNAS, _NEVONAS = {"EvNAS": {"algo": "evnas"}}, {"NEvoNAS": {"algo": "nevonas"}
 PLANS = {
     "nb201": Template(_EVNAS | _NEVONAS, {"space": "nb201"}),
     "evnas_ablations": Template(
-        _EVNAS
-        | {"Rand": {"algo": "random"}, "ND": {"decode": "none"}}
-        | {"NDF": {"decode": "train"}, "NDT": {"decode": "fitness"}}
-        | {"Mut": {"no_crossover": True}, "Cross": {"mutate_rate": 0.0}},
+        {
+            "EvNAS": {"algo": "evnas"},
+            "Rand": {"algo": "random"},
+            "ND": {"algo": "evnas", "decode": "none"},
+            "NDF": {"algo": "evnas", "decode": "train"},
+            "NDT": {"algo": "evnas", "decode": "fitness"},
+            "Mut": {"algo": "evnas", "no_crossover": True},
+            "Cross": {"algo": "evnas", "mutate_rate": 0.0},
+        },
         trains=True,
     ),
     "nevonas_ablations": Template(
-        _NEVONAS | {f"{name} only": {"objectives": name} for name in ("accuracy", "novelty")},
-        {"algo": "nevonas", "space": "nb201"},
+        {
+            "NEvoNAS": {"algo": "nevonas"},
+            "accuracy only": {"algo": "nevonas", "objectives": "accuracy"},
+            "novelty only": {"algo": "nevonas", "objectives": "novelty"},
+        },
+        {"space": "nb201"},
     ),
     "sweep_k": _sweep("decode_k", 1, 2, 5),
     "sweep_population": _sweep("pop_size", 20, 30, 50),
@@ -66,22 +72,17 @@ PLANS = {
 
 def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
     """Add the rows to a new plan. `rest` has the flags of train_search.py."""
-    template = PLANS[plan.name]
-    common = template.defaults | SearchFlags.parse(None, rest)
+    template, given = PLANS[plan.name], SearchFlags.parse(None, rest)
     rows = plans.custom_rows(args.settings) if args.settings else template.rows
-    if plan.name == "nb201" and "dataset" not in common and common.get("preset") != "demo":
+    if plan.name == "nb201" and "dataset" not in given and given.get("preset") != "demo":
         names = ("cifar10", *_COLUMNS)
         rows = {f"{row} on {x}": rows[row] | {"dataset": x} for row in rows for x in names}
-
-    def with_table(row: Settings) -> Settings:
-        is_column = (common | row).get("fitness") not in (None, "supernet", "proxy", "training")
-        return {"table": plan.table} | row if is_column else row
-
-    rows = plans.search_rows(common, {label: with_table(row) for label, row in rows.items()})
-    return replace(plan, rows=rows)
+    return replace(plan, rows=plans.search_rows(plan, template.defaults, given, rows))
 
 
 class Searches(series.Experiment):
+    """Runs every row with every seed, and looks up or trains each result."""
+
     ROW = SearchFlags
 
     def __init__(self, plan: Plan, folder: Path, overrides: Settings) -> None:
@@ -89,128 +90,143 @@ class Searches(series.Experiment):
         super().__init__(plan, folder, overrides)
         kind: Any = SearchFlags.with_extensions()
         self.flags = {label: kind.resolve(row) for label, row in plan.rows.items()}
-        self.best_by_generation: dict[str, list[list[float]]] = {}
         self.table = nasbench.Table(plan.table) if plan.table else None
         if self.table:
             for label, flags in self.flags.items():
-                self.table.check(flags.space, self._column(label))
-        elif plan.name == "ranking":
-            raise UserError("ranking needs the cells' trained accuracies: add --table")
-        if plan.name == "ranking" and any(x.preset == "own" for x in self.flags.values()):
-            raise UserError("ranking needs a fitness of cells: use --preset fast, and not own")
+                self.table.check(flags.space, self.column(label))
 
     def usual_seeds(self, plan: Plan) -> list[int]:
         return list(self.template.seeds)
 
-    def measure(self) -> None:
-        special = {
-            "evnas_protocol": self.evnas_protocol,
-            "nevonas_front": self.nevonas_front,
-            "ranking": self.ranking,
-        }
-        special.get(self.plan.name, self.sweep)()
-
-    def sweep(self) -> None:
-        """Run every row with every seed, and look up or train each result."""
-        trains = self.plan.training is not None or (self.template.trains and not self.table)
-        for seed, label in itertools.product(self.plan.seeds, self.plan.rows):
-            result, folder = self._search(label, seed), self.run_folder(label, seed)
-            cell, figures = result["genotype"], {"fitness": result["fitness"]}
-            if self.table:
-                figures |= self.table.accuracies(cell)
-            if trains:
-                figures |= self._train(label, result, folder / "trained", seed)
-            self.record(label, seed, cell, figures | self._minutes(label, seed))
-
-    def evnas_protocol(self) -> None:
-        """As in the paper, the trained networks' test accuracy chooses among the searches."""
-        (label,) = self.plan.rows
-        results = {seed: self._search(label, seed) for seed in self.plan.seeds}
-        for seed, result in results.items():
-            figures = self._train(label, result, self.run_folder(label, seed) / "trained", seed)
-            figures |= self._minutes(label, seed)
-            self.record(f"search {seed}", seed, result["genotype"], figures)
-        best = max(self.results.runs, key=lambda run: run["trained top1"])
-        earlier = (utils.read_json(path)["arch"] for path in self.folder.glob("best/*/config.json"))
-        # An added seed may have found a better cell than the one whose trainings are in best/.
-        name = "best" if {*earlier} <= {best["cell"]} else f"best-of-seed{best['seed']}"
-        first_new = max(self.plan.seeds) + 1
-        for seed in range(first_new, first_new + (self.plan.repeats or _REPEATS)):
-            folder = self.folder / name / f"seed{seed}"
-            figures = self._train(label, results[best["seed"]], folder, seed)
-            self.record(f"{best['label']}, trained again", seed, best["cell"], figures)
-
-    def nevonas_front(self) -> None:
-        """Train every member of each search's front."""
-        (label,) = self.plan.rows
-        for seed in self.plan.seeds:
-            for n, member in enumerate(self._search(label, seed)["front"], 1):
-                cell, folder = member["genotype"], self.run_folder(label, seed) / f"member{n}"
-                figures = {"fitness": member["fitness"]} | self._train(label, member, folder, seed)
-                figures |= self._minutes(label, seed)
-                self.record(f"search {seed}, member {n}", seed, cell, figures)
-
-    def ranking(self) -> None:
-        """Measure how well each row's fitness ranks a random sample of the table's cells."""
-        assert self.table
-        cells = self.table.cells()
-        drawn = np.random.default_rng(0).permutation(len(cells))[: self.plan.sample or _SAMPLE]
-        cells = [cells[n] for n in drawn]
-        for seed, label in itertools.product(self.plan.seeds, self.plan.rows):
-            truth = np.array([self.table.accuracy(cell, self._column(label)) for cell in cells])
-            settings = plans.usable(self.settings(label, seed) | {"race": False})
-            flags, run = SearchFlags.resolve(settings), None
-            if flags.uses_supernet:  # which is scored as a search leaves it
-                self.once(search, folder := self.run_folder(label, seed), settings)
-                run = open_run(folder)
-                flags.batch_size = run.config["batch_size"]
-            taus = ranking.compare(*ranking.fitness_and_size(flags, run, cells), truth)
-            row = "" if label == "ranking" else f"{label}: "
-            for name, values in taus.items():
-                figures = dict(zip(("tau", "95 % from", "to"), values, strict=True))
-                self.record(f"{row}{name}, {len(cells)} cells", seed, "", figures)
-
-    def _column(self, label: str) -> str:
+    def column(self, label: str) -> str:
         return self.plan.column or _COLUMNS.get(self.flags[label].dataset, "cifar10_test")
 
-    def _search(self, label: str, seed: int) -> Settings:
-        folder = self.run_folder(label, seed)
-        result = self.once(search, folder, plans.usable(self.settings(label, seed)))
-        # After each generation, the cell that the search would return. The last is the result.
+    @property
+    def trains(self) -> bool:
+        return self.plan.training is not None or (self.template.trains and not self.table)
+
+    def check_rows(self) -> None:
+        for label, flags in self.flags.items():
+            if self.table:
+                self.table.check_complete(flags.search_space, self.column(label))
+            if self.trains and flags.preset != "own":  # whose networks are not known yet
+                cell = flags.search_space.derive(np.ones(flags.search_space.gene_shape))
+                settings = self._training(label, {"genotype": str(cell)}, 0)
+                preflight.check_training(settings, self.plan.training or {})
+        self.check_searches()
+
+    def check_searches(self) -> None:
+        waiting = [label for label in self.plan.rows if not self.begun_in(label)]
+        if len(self.plan.rows) > 1:  # the only row shows its faults at once
+            preflight.check_searches([self.settings(label, 0) for label in waiting])
+
+    def do(self, label: str, seed: int) -> list[Record]:
+        result = self.search(label, seed)
+        figures = {"fitness": result["fitness"]}
+        if self.table:
+            figures |= self.table.row(result["genotype"])
+        if self.trains:
+            figures |= self.train(label, result, self.run_folder(label, seed) / "trained", seed)
+        return [self.record(label, label, seed, result, figures)]
+
+    def search(self, label: str, seed: int) -> Settings:
+        settings = plans.usable(SearchFlags, self.settings(label, seed))
+        return self.once(search, self.run_folder(label, seed), settings)
+
+    def record(
+        self, label: str, row: str, seed: int, member: Settings, figures: dict[str, float]
+    ) -> Record:
+        """Return a line of the table for a member that the search of this row and seed found."""
+        history = read_history(self.run_folder(row, seed))
+        seconds = sum(line["train_seconds"] + line["fitness_seconds"] for line in history)
+        about, minutes = {"seed": seed, "cell": member["genotype"]}, {"search (min)": seconds / 60}
+        return Record(label, about, figures | minutes, self._curve(row, history, member), row)
+
+    def _curve(self, label: str, history: list[Settings], result: Settings) -> list[float]:
+        """Return, for each generation, a figure of the cell that the search would have returned."""
         picks: list[Member] = []
-        for line in read_history(folder)[:-1]:
+        for line in history[:-1]:
             members = list(map(Member.read, line["population"]))
             if not self.flags[label].uses_supernet:  # whose earlier scores do not compare
                 members += picks[-1:]
             picks.append(max(living(members) or members, key=lambda member: member["fitness"]))
         picks.append(Member.read(result))
-        curve = [member["fitness"] for member in picks]
         if self.table:
-            curve = [self.table.accuracy(x.genotype, self._column(label)) for x in picks]
-        self.best_by_generation.setdefault(label, []).append(curve)
-        return result
+            return [self.table.value(member.genotype, self.column(label)) for member in picks]
+        return [member["fitness"] for member in picks]
 
-    def _minutes(self, label: str, seed: int) -> dict[str, float]:
-        history = read_history(self.run_folder(label, seed))
-        seconds = sum(line["train_seconds"] + line["fitness_seconds"] for line in history)
-        return {"search (min)": seconds / 60}
-
-    def _train(self, label: str, member: Settings, folder: Path, seed: int) -> dict[str, float]:
+    def train(self, label: str, member: Settings, folder: Path, seed: int) -> dict[str, float]:
         """Train a search's member, and test it on the images that the row's searches held out."""
-        flags, searched = self.flags[label], self.run_folder(label, self.plan.seeds[0])
-        settings = {"device": flags.device, "image_size": flags.image_size, "splits_of": searched}
+        searched = [x.parent for x in sorted(self.row_folder(label).glob("seed*/result.json"))]
+        settings = {"splits_of": searched[0]} | self._training(label, member, seed)
+        result = self.once(train, folder, plans.usable(TrainFlags, settings))
+        return {"trained top1": result["top1"], "params (M)": result["params"] / 1e6}
+
+    def _training(self, label: str, member: Settings, seed: int) -> Settings:
+        flags = self.flags[label]
+        settings = {"device": flags.device, "image_size": flags.image_size}
         if flags.preset == "demo":
             settings["max_images"] = flags.max_images
         settings |= flags.for_training() | member.get("training", {}) | (self.plan.training or {})
-        settings |= self.overrides | {"arch": member["genotype"], "seed": seed}
-        result = self.once(train, folder, settings)
-        return {"trained top1": result["top1"], "params (M)": result["params"] / 1e6}
+        return settings | self.overrides | {"arch": member["genotype"], "seed": seed}
 
-    def curves(self) -> Settings:
-        return {"best_by_generation": self.best_by_generation}
+    def draw(self, results: Results) -> None:
+        if results.curves:
+            columns = ", ".join(dict.fromkeys(map(self.column, self.plan.rows)))
+            y_label = f"{columns} of the fittest" if self.table else "best fitness"
+            visualize.draw_comparison(results.curves, y_label, self.folder / "comparison.png")
 
-    def draw(self) -> None:
-        if self.best_by_generation:
-            y_label = "trained accuracy of the fittest (%)" if self.table else "best fitness"
-            path = self.folder / "comparison.png"
-            visualize.draw_comparison(self.best_by_generation, y_label, path)
+
+class EvnasProtocol(Searches):
+    """As in the paper, the trained networks' test accuracy chooses among the searches."""
+
+    trains = True
+
+    def jobs(self, seeds: list[int]) -> list[tuple[Any, ...]]:
+        return super().jobs(seeds) + self._jobs_of_the_best()
+
+    def _jobs_of_the_best(self) -> list[tuple[Any, ...]]:
+        """These depend on all tasks' searches, so they fall to the task that finishes last."""
+        return [(tuple(self.plan.seeds), n) for n in range(self.plan.repeats or _REPEATS)]
+
+    def measure(self) -> None:
+        self.work_on(super().jobs(self.own_seeds))
+        self.work_on(self._jobs_of_the_best())
+
+    def do(self, label: Any, seed: int) -> list[Record]:
+        if label not in self.plan.rows:
+            return [self._train_the_best(label, repeat=seed)]
+        result = self.search(label, seed)
+        figures = self.train(label, result, self.run_folder(label, seed) / "trained", seed)
+        return [self.record(f"search {seed}", label, seed, result, figures)]
+
+    def _train_the_best(self, seeds: tuple[int, ...], repeat: int) -> Record:
+        (label,) = self.plan.rows
+        is_trained = (self.run_folder(label, x) / "trained/result.json" for x in self.plan.seeds)
+        if seeds != tuple(self.plan.seeds) or not all(map(Path.exists, is_trained)):
+            raise series.Unfinished
+        searches = [record for seed in seeds for record in self.do(label, seed)]
+        best = max(searches, key=lambda record: record.figures["trained top1"])
+        best_seed, cell = best.about["seed"], best.about["cell"]
+        earlier = (utils.read_json(path)["arch"] for path in self.folder.glob("best/*/config.json"))
+        # An added seed may have found a better cell than the one whose trainings are in best/.
+        name = "best" if {*earlier} <= {cell} else f"best-of-seed{best_seed}"
+        seed = max(seeds) + 1 + repeat
+        folder = self.folder / name / f"seed{seed}"
+        figures = self.train(label, self.search(label, best_seed), folder, seed)
+        return Record(f"{best.label}, trained again", {"seed": seed, "cell": cell}, figures)
+
+
+class NevonasFront(Searches):
+    """Trains every member of each search's front."""
+
+    trains = True
+
+    def do(self, label: str, seed: int) -> list[Record]:
+        records = []
+        for n, member in enumerate(self.search(label, seed)["front"], 1):
+            folder = self.run_folder(label, seed) / f"member{n}"
+            figures = {"fitness": member["fitness"]} | self.train(label, member, folder, seed)
+            record = self.record(f"search {seed}, member {n}", label, seed, member, figures)
+            records.append(record if n == 1 else record._replace(curve=None))
+        return records

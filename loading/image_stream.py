@@ -131,6 +131,33 @@ def _cores() -> int:
     return allowed // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+class _SharedRows:
+    """Some rows of an array, in memory that all workers share."""
+
+    def __init__(self, array: np.ndarray, rows: list[int]) -> None:
+        self.place_of = {row: place for place, row in enumerate(rows)}
+        self.dtype, self.shape = array.dtype, array.shape[1:]
+        as_bytes = np.ascontiguousarray(array[rows]).reshape(len(rows), -1).view(np.uint8)
+        self.bytes = torch.from_numpy(as_bytes).share_memory_()
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.bytes[self.place_of[row]].numpy().view(self.dtype).reshape(self.shape)
+
+
+def _in_shared_memory(images: ImageList) -> ImageList:
+    """Return a split that holds only its own rows of the data set's arrays."""
+    if not isinstance(images.origin, dict):
+        return images
+    rows: dict[str, list[int]] = {}
+    for name in images.names:
+        array, _, row = name.rpartition("[")
+        rows.setdefault(array, []).append(int(row[:-1]))
+    origin = {name: images.origin[name] for name in rows}
+    arrays = {name: x for name, x in origin.items() if isinstance(x, np.ndarray)}
+    shared = {name: _SharedRows(x, rows[name]) for name, x in arrays.items()}
+    return replace(images, origin=origin | shared)
+
+
 class _Keys:
     """Yields the batches of the current pass. The loader and its workers last over many passes."""
 
@@ -156,8 +183,12 @@ class Stream(Split):
         self._idle: list[Any] = []  # loaders: a second one starts only if two passes overlap
 
     def _loader(self) -> Any:
+        # A fork shares the parent's memory. Any other worker is sent a copy of all that it needs.
+        forks = sys.platform == "linux"  # where Python 3.14 no longer forks by default
+        source = replace(self.source, cache={}, digests={})
         return DataLoader(
-            _Reader(self.source, self.spec),
+            _Reader(source if forks or not self.workers else _in_shared_memory(source), self.spec),
+            multiprocessing_context="fork" if forks and self.workers else None,
             batch_sampler=_Keys(),
             num_workers=self.workers,
             collate_fn=_collate,
@@ -174,12 +205,13 @@ class Stream(Split):
         loader.batch_sampler.batches = (
             [(n, seed, augmentation) for n in i.tolist()] for i in indices
         )
-        moments = self.spec.moments(self.device)
+        moments, on_cuda = self.spec.moments(self.device), self.device.type == "cuda"
         try:
             for batch in loader:
                 # Pinned here, since the loader's thread for that could break a CUDA recording.
-                batch = [x.pin_memory() for x in batch] if self.device.type == "cuda" else batch
-                images, labels = (x.to(self.device, non_blocking=True) for x in batch)
+                batch = [x.pin_memory() for x in batch] if on_cuda else batch
+                # Apple's GPU would go on copying from memory that has been freed (pytorch#139550).
+                images, labels = (x.to(self.device, non_blocking=on_cuda) for x in batch)
                 x = normalise(images, moments)
                 if augmentation and augmentation.cutout:
                     x = cutout(x, augmentation.cutout)

@@ -2,7 +2,9 @@
 
 Everything happens in memory. Only a run that is resumed is written again, in today's format.
 
-Format 2 (evnas 0.4) had the flag --final_network, and two meanings of --preset own. Its
+Format 3 (evnas 0.5) counted NEvoNAS's parents twice as neighbours, and maximised any column.
+
+Format 2 (evnas 0.4) also had the flag --final_network, and two meanings of --preset own. Its
 experiments stored the command that started them, and not all of their plan.
 
 Format 1 (evnas 0.1 to 0.3) also stored no splits, but drew them again each time. So this file
@@ -37,6 +39,7 @@ from loading import (
     leaks,
     reading,
     scales,
+    score_columns,
     stored,
     tables,
     torch_datasets,
@@ -47,7 +50,7 @@ from loading.naming import SPLITS, Listing, ReaderState
 from runtime import datasets
 from runtime.batches import InputSpec
 from runtime.datasets import Catalog, ImageList, first_of_each_class, shuffled
-from runtime.presets import Settings
+from runtime.presets import Settings, words
 from runtime.run_files import Run
 from runtime.run_flags import NAMED_SETS
 from utils import UserError
@@ -55,8 +58,41 @@ from utils import UserError
 
 def upgraded(run: Run) -> Run:
     """Return a run of an earlier format, as today's release would have written it."""
-    is_format_1 = (run.config or run.checkpoint)["format"] == 1
-    return _RunOfFormat2(_RunOfFormat1(run) if is_format_1 else run)
+    number = (run.config or run.checkpoint)["format"]
+    for upgrade in [_RunOfFormat1, _RunOfFormat2, _RunOfFormat3][number - 1 :]:
+        run = upgrade(run)
+    return run
+
+
+# Format 3.
+
+
+class _RunOfFormat3(Run):
+    def __init__(self, released: Run) -> None:
+        self.released, self.file, self.folder = released, released.file, released.folder
+
+    @cached_property
+    def config(self) -> Settings:
+        old = self.released.config
+        if old.get("script") != "train_search":
+            return old
+        counted_twice = "novelty" in words(old.get("objectives")) and not old.get("stale_survivors")
+        return old | {"count_parents_twice": counted_twice} | _direction_of_format_3(old)
+
+    @cached_property
+    def checkpoint(self) -> Any:
+        return self.released.checkpoint
+
+    def splits(self, flags: Any) -> Catalog | None:
+        return self.released.splits(flags)
+
+
+def _direction_of_format_3(settings: Settings) -> Settings:
+    """A column of errors gets no --maximise: such a run was wrong, and is refused if resumed."""
+    fitness = str(settings.get("fitness")).lower()
+    is_column = settings.get("table") and fitness not in ("none", "supernet", "proxy", "training")
+    is_unclear = is_column and score_columns.kind(fitness) == "unclear" and "()" not in fitness
+    return {"maximise": [fitness]} if is_unclear else {}
 
 
 # Format 2.
@@ -110,7 +146,14 @@ class _RunOfFormat2(Run):
 
 
 def upgraded_experiment(content: Settings) -> Settings:
-    """Return the content of an earlier experiment.json, with its plan completed."""
+    """Return the content of an earlier experiment.json, as today's release would write it."""
+    plan = content["plan"] if content["format"] == 3 else _plan_of_format_2(content)
+    rows = {label: row | _direction_of_format_3(row) for label, row in plan["rows"].items()}
+    return content | {"plan": plan | {"rows": rows}}
+
+
+def _plan_of_format_2(content: Settings) -> Settings:
+    """Complete the plan from the command that started the experiment."""
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for name in "save", "table", "column", "train":
         parser.add_argument(f"--{name}")
@@ -136,7 +179,7 @@ def upgraded_experiment(content: Settings) -> Settings:
         return path if os.path.exists(path) or os.path.exists(path.rpartition(":")[0]) else cell
 
     rows = {label: {"data": "data"} | _upgraded_row(row) for label, row in old["rows"].items()}
-    plan = {
+    return {
         "name": old["name"],
         "rows": {label: with_absolute_paths(row) for label, row in rows.items()},
         "seeds": content.get("seeds") or args.seeds or [],
@@ -147,7 +190,6 @@ def upgraded_experiment(content: Settings) -> Settings:
         "repeats": args.repeats,
         "sample": args.sample,
     }
-    return content | {"plan": plan}
 
 
 def _upgraded_row(row: Settings) -> Settings:

@@ -4,7 +4,7 @@ backends/ has subclasses that compute the same results faster.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -20,9 +20,7 @@ Scorer = Callable[[Tensor], Tensor]  # gives one candidate's logits for a batch 
 class CheckResults:
     """What the checks of the fast paths have shown so far. A run's networks share one."""
 
-    checked: set[Hashable] = field(
-        default_factory=set
-    )  # the kinds of layers, and the edits, met so far
+    checked: set[Hashable] = field(default_factory=set)  # the layers and the edits met so far
     failed: set[str] = field(default_factory=set)  # the fast paths that gave wrong results
 
 
@@ -38,24 +36,25 @@ class BackendOptions:
     gene_shape: tuple[int, ...] = ()
     bn: str = "frozen"  # as --bn
     checks: CheckResults = field(default_factory=CheckResults)
+    record_edits: bool = False  # as --backend record_edits
     trial: bool = False  # True during the check, which needs every failure as an exception
 
     def autocast(self) -> Any:
         if self.dtype == torch.float32:
             return torch.autocast("cpu", enabled=False)
-        return torch.autocast(
-            self.device.type, self.dtype, cache_enabled=False
-        )  # as CUDA graphs need
+        # CUDA graphs need the cache to be off.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
 
 class Backend(nn.Module):
     """Runs `net` on the device. Call it as you would call the network."""
 
-    layout: ClassVar[torch.memory_format] = torch.contiguous_format
+    layout: ClassVar[torch.memory_format] = torch.contiguous_format  # of the feature maps
+    weight_layout: ClassVar[torch.memory_format] = torch.contiguous_format
 
     def __init__(self, net: nn.Module, options: BackendOptions) -> None:
         super().__init__()
-        self.net, self.options = net.to(options.device, memory_format=self.layout), options  # type: ignore[call-overload]
+        self.net, self.options = net.to(options.device, memory_format=self.weight_layout), options  # type: ignore[call-overload]
 
     def in_use(self) -> list[str]:
         """Return the names of the fast paths that it uses now."""
@@ -71,6 +70,9 @@ class Backend(nn.Module):
     def step_of(self, learner: Any, memory_probe: Any) -> Callable[..., Tensor]:
         """Return a function that does what `learner.step` does, perhaps faster."""
         return learner.step
+
+    def check_again(self, images: Tensor) -> None:
+        """Compare any fast paths with the modules. Each epoch begins with this."""
 
     def scalar(self, value: float) -> float | Tensor:
         """Convert a number into an argument of the training step. CUDA graphs need a tensor."""
@@ -100,5 +102,8 @@ class Backend(nn.Module):
 
 def backend_for(net: nn.Module, options: BackendOptions, asked: str = "auto") -> Backend:
     """Return the back end that --backend asks for."""
+    if asked == "record_edits":
+        extensions.need("backends/", "--backend record_edits")
+        options = replace(options, record_edits=True)
     fast = None if asked == "plain" else extensions.fast_backend(net, options)
     return Backend(net, options) if fast is None else fast

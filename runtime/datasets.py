@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import utils
 from runtime import devices, extensions, named_sets
 from runtime.batches import InputSpec, Split, TensorSplit, as_float
 from runtime.run_flags import DataFlags
@@ -247,13 +249,15 @@ def rows(array: str, count: int) -> np.ndarray:
 
 
 def open_named(name: str, root: Path) -> Catalog:
-    with devices.main_first():
-        if name == "shapes":
-            train, test, names = named_sets.shapes()
-        elif name in ("cifar10", "cifar100"):
-            train, test, names = named_sets.cifar(name, root)
-        else:
-            train, test, names = extensions.named_arrays(name, root)
+    if name == "shapes":
+        train, test, names = named_sets.shapes()
+    else:
+        read = named_sets.cifar if name in ("cifar10", "cifar100") else extensions.named_arrays
+        # The first run downloads the files, and any that start beside it wait for that.
+        is_downloaded = name != "imagenet16-120"
+        lock = utils.locked(root / f".{name}.lock") if is_downloaded else nullcontext()
+        with devices.main_first(), lock:
+            train, test, names = read(name, root)
     origin, values, splits = {"train": train[0], "test": test[0]}, np.unique(train[1]), {}
     for split, labels in ("train", train[1]), ("test", test[1]):
         numbers, no_groups = np.searchsorted(values, labels), np.full(len(labels), "", object)

@@ -18,9 +18,9 @@ FLAGS = {
     "loading/": "image_size in_channels groups splits_of resize flatten".split(),
     "checkpoints.py": ["weights"],
     "whole_networks/": "skeleton stem head views orthogonal".split(),
-    "search_extras/": """fitness table race start_from max_queries max_params max_madds minutes
-        final_channels final_layers final_num_cells finalists finalist_steps finalist_madds
-        keep_fittest""".split(),
+    "search_extras/": """fitness table minimise maximise race start_from max_queries max_params
+        max_madds minutes final_channels final_layers final_num_cells finalists finalist_steps
+        finalist_madds keep_fittest""".split(),
 }
 # The values of the core's own flags that it can handle alone.
 CORE_DATASETS = ("cifar10", "cifar100", "shapes")

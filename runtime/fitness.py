@@ -52,12 +52,20 @@ class Fitness:
     def end_generation(self, scored: list[Member], population: list[Member]) -> None:
         """Take note of the members that a generation has scored, and of those that it keeps."""
 
+    def is_idle(self) -> bool:
+        """Tell whether the last generation spent none of the budget. It is then not recorded."""
+        return False
+
     def is_exhausted(self, history: list[dict[str, Any]]) -> bool:
         """Tell whether the search must end before it has run all of its generations."""
         return False
 
     def budget_spent(self) -> str | None:
         """Say how much of the budget is spent, for a generation's line of output."""
+        return None
+
+    def shortfall(self) -> str | None:
+        """Say why the search has ended before it spent its budget, if it has."""
         return None
 
     # Saving and resuming.

@@ -11,7 +11,6 @@ import difflib
 import functools
 import math
 import os
-import sys
 import typing
 from collections.abc import Iterable, Sequence
 from dataclasses import Field, dataclass
@@ -20,6 +19,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 
+import utils
 from runtime import extensions, presets
 from runtime.presets import Settings, words
 from utils import UserError
@@ -112,7 +112,7 @@ class Flags:
     @classmethod
     def parse(cls, description: str | None, argv: Sequence[str] | None) -> Settings:
         """Return the flags that are on a command line, without any defaults."""
-        argv = sys.argv[1:] if argv is None else argv
+        argv = utils.command_line(argv)
         named = {word[2:].partition("=")[0] for word in argv if word.startswith("--")}
         known = {*cls.fields(), *(f"no_{name}" for name in cls.fields())}
         if named <= known and "-h" not in argv:
@@ -150,12 +150,17 @@ class Flags:
         nones = {name: None for name in given.keys() - stated if fields[name].type is not str}
         return kind(**defaults | nones | of_presets | stated)
 
+    @classmethod
+    def amended(cls, stored: Settings, given: Settings) -> Settings:
+        """Return the settings of a resumed run, from its stored ones and those given now."""
+        return stored | given
+
     def unused(self) -> dict[str, str]:
         """Return the flags that have no effect under these settings, each with the reason."""
         return {}
 
-    def refuse_unused(self, given: Settings) -> None:
-        for name, reason in self.unused().items():
+    def refuse_unused(self, given: Settings, reasons: dict[str, str] | None = None) -> None:
+        for name, reason in (reasons or self.unused()).items():
             is_left_off = given.get(name) is False and self.fields()[name].default is False
             if given.get(name) is not None and not is_left_off:
                 raise UserError(f"--{name} would have no effect, because {reason}: leave it out")

@@ -13,6 +13,7 @@ import evolution
 
 Settings = dict[str, Any]  # the values of some flags, by name
 _FLAGS_PER_LINE = 4  # in --help
+GENERATIONS_PER_QUERY = 1000  # far more than a search needs that still meets new cells
 
 
 def words(value: Any) -> list[Any]:
@@ -79,7 +80,10 @@ _CORES = Rule(
     "(the number of cores, from 2 to 8)", lambda _: min(8, max(2, torch.get_num_threads()))
 )
 _HALF = Rule("(half of --pop_size)", lambda settings: max(2, settings["pop_size"] // 2))
-_UNTIL_SPENT = Rule("(100 times --max_queries)", lambda settings: 100 * settings["max_queries"])
+_UNTIL_SPENT = Rule(
+    f"({GENERATIONS_PER_QUERY} times --max_queries)",
+    lambda settings: GENERATIONS_PER_QUERY * settings["max_queries"],
+)
 
 SEARCH = [
     # Which algorithm runs, in which space. The later rows depend on both.

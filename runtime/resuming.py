@@ -39,7 +39,7 @@ def resumed_flags(kind: type[_Flags], given: Settings) -> _Flags | None:
             return None
     kind = kind.with_extensions()
     before = _stored_settings(kind, folder)
-    flags = kind.resolve(_on_todays_device(before, given) | given)
+    flags = kind.resolve(kind.amended(_on_todays_device(before, given), given))
     changed = {name: x for name, x in flags.stored().items() if name in given and x != before[name]}
     if fixed := changed.keys() - kind.on_resume("free") - kind.on_resume("amend"):
         name = min(fixed)
@@ -82,7 +82,8 @@ def restore(owner: Any, run: Run, identity: Settings, settings: Settings) -> Non
             if was != identity.get(name, was):
                 raise ValueError(f"its {name} is {was}, not {identity[name]}")
         length = "generations" if "generations" in settings else "epochs"
-        if settings[length] < (done := len(state["history"])):
+        done = max((line[length.removesuffix("s")] for line in state["history"]), default=0)
+        if settings[length] < done:
             asked = f"--{length} {settings[length]}"
             raise UserError(f"{asked} contradicts {run.folder}, which has {done} already")
         owner.load_state_dict(state)

@@ -92,6 +92,12 @@ class RunFlags(DataFlags):
         path=True,
         on_resume="free",
     )
+    without_own_code: bool = flag(
+        False,
+        "resume a run that began with your own subclass or patch of evnas, although this program "
+        "does not have it",
+        on_resume="free",
+    )
 
     mirror: Any = flag(
         None,
@@ -165,9 +171,10 @@ class RunFlags(DataFlags):
     backend: str = flag(
         "auto",
         "auto uses the fast implementations that pass a check on this device; plain runs the "
-        "PyTorch modules exactly as they are written",
+        "PyTorch modules exactly as they are written; record_edits is like auto, but also records "
+        "a training step that you have edited as a CUDA graph",
         SPEED,
-        choices=("auto", "plain"),
+        choices=("auto", "plain", "record_edits"),
         on_resume="free",
     )
 
@@ -177,6 +184,8 @@ class RunFlags(DataFlags):
         super().__post_init__()
         if self.dataset is None:
             raise UserError("dataset must be a name, a path or a Dataset, not None")
+        if self.no_amp and self.precision not in ("auto", "float32") and not self.resume:
+            raise UserError(f"--no_amp contradicts --precision {self.precision}")
         if self.no_amp:
             self.precision = "float32"
         if isinstance(self.dataset, str) and self.dataset in ("mnist", "svhn"):
@@ -187,6 +196,16 @@ class RunFlags(DataFlags):
                 raise UserError("--mirror cannot go with --no_flip")
             if set(self.mirror) - MIRRORS.keys():
                 raise UserError(f"--mirror takes {', '.join(MIRRORS)}")
+
+    def unused(self) -> dict[str, str]:
+        reasons = {} if self.resume else {"without_own_code": "no run is resumed"}
+        if not self.cutout:
+            reasons["cutout_length"] = "--cutout is off"
+        if self.nesterov and not self.momentum:
+            reasons["nesterov"] = "--momentum is 0"
+        if self.no_crop:
+            reasons["crop_padding"] = "--no_crop turns the random crop off"
+        return reasons
 
     def mirrors(self, shape: tuple[int, ...], measured: list[str] | None = None) -> list[str]:
         """Return the flips to train with: the user's, or else the measured, or else the papers'."""

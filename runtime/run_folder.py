@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import platform
 import time
 from collections.abc import Iterator
@@ -9,12 +10,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import torch
 
 import utils
-from runtime import devices, extensions, resuming, run_files
+from runtime import devices, extensions, provenance, resuming, run_files
 from runtime.datasets import Catalog, Data
 from runtime.presets import Settings
 from runtime.run_files import FORMAT, Run
@@ -36,9 +36,14 @@ class RunFolder:
         self.path = Path(flags.resume or flags.save or f"runs/{label}-{stamp}")
         self.resumed = resuming.open_run(self.path) if flags.resume else None
         self.config: Settings = {}
+        self.code = provenance.of_run(flags)
         self._unsaved: dict[str, Any] | None = None
         self._next_save = 0.0
-        if not self.resumed:
+        self._has_tried_loading = False
+        if self.resumed:
+            before = self.resumed.config.get("code")
+            provenance.check_continues(before, self.code, self.path, flags.without_own_code)
+        else:
             self._check_free()
 
     def _check_free(self) -> None:
@@ -88,12 +93,10 @@ class RunFolder:
 
     def _lock(self, afterwards: ExitStack) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            afterwards.enter_context(filelock.FileLock(lock := self.path / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise UserError(f"another process is running in {self.path}: see {lock}") from None
-        except (OSError, NotImplementedError):  # this file system has no locks
-            pass
+        afterwards.enter_context(utils.locked(self.path / ".lock", wait=False))
+        for name in _FILES:  # what a killed process was writing
+            for partial in self.path.glob(f".{name}*.partial"):
+                partial.unlink()
 
     def _begin(self, device: torch.device, data: Data | None) -> None:
         self._check_free()  # again, since loading the data took a while
@@ -103,7 +106,7 @@ class RunFolder:
             "torch": str(torch.__version__),
         }
         about = {"script": self.flags.SCRIPT, "versions": versions, "device": str(device)}
-        self.record(**self.settings | about, processes=devices.world_size())
+        self.record(**self.settings | about, processes=devices.world_size(), code=self.code)
         if data and utils.is_main():
             run_files.write_splits(self.path, data.catalog)
 
@@ -129,13 +132,18 @@ class RunFolder:
             elif has_checkpoint:
                 run_files.write_history(self.path, run.checkpoint["history"])
         self.record(**amended, format=FORMAT)
+        if not self.is_finished() and (before := self.config.get("code")) != self.code:
+            self.record(code=self.code, earlier_code=[*self.config.get("earlier_code", []), before])
         devices.gather(None)  # waits, so that no process finds the old result
 
     def _how_to_continue(self) -> str:
-        if self.settings != vars(self.flags):  # some settings are Python objects
-            return f"the same call, with resume={str(self.path)!r}"
+        has_objects = self.settings != vars(self.flags)  # some settings are Python objects
+        if has_objects or (self.code["own"] and not utils.program):
+            return f"the same call in the same program, with resume={str(self.path)!r}"
         if devices.world_size() > 1:
             return f"the same torchrun command, with --resume {utils.quoted(self.path)}"
+        if self.code["own"]:
+            return utils.command_of_program("--resume", self.path)
         return utils.command(self.flags.SCRIPT, "--resume", self.path)
 
     def record(self, **facts: Any) -> None:
@@ -149,8 +157,21 @@ class RunFolder:
         if utils.is_main():
             buffer = io.BytesIO()  # torch.save to a file would hide a full disk's error code
             torch.save(state | {"format": FORMAT, "identity": self.identity}, buffer)
+            if self.code["own"] and not self._has_tried_loading:
+                self._try_loading(buffer.getvalue())
             utils.write_atomically(self.path / "checkpoint.pt", buffer.getvalue())
             run_files.write_history(self.path, state["history"])
+
+    def _try_loading(self, checkpoint: bytes) -> None:
+        """A subclass's state may hold objects that are refused on resuming. Find that out now."""
+        try:
+            torch.load(io.BytesIO(checkpoint), map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            raise DeadEnd(
+                "this run could not be resumed: a state_dict may hold only tensors, numbers, "
+                "text, and lists and dicts of those. Convert arrays with torch.from_numpy"
+            ) from None
+        self._has_tried_loading = True
 
     def save_soon(self, state: dict[str, Any]) -> None:
         """Save now or later, so that saving takes at most a tenth of the run's time."""
@@ -169,6 +190,9 @@ class RunFolder:
 
     def prediction_command(self) -> str:
         """Return the command that classifies an image with the network that was trained here."""
+        if any(place.startswith(("operations.", "model.")) for place in self.code["own"]):
+            call = f"checkpoints.load({str(self.path)!r}).predict(IMAGE)"
+            return f"{call}, in a program that has your own code"
         return utils.command("evaluate", "--weights", self.path, "--predict", "IMAGE")
 
     def draw(self) -> None:

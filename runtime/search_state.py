@@ -11,9 +11,10 @@ import numpy as np
 import evolution
 import novelty
 import utils
+from runtime import provenance
 from runtime.datasets import Data
 from runtime.fitness import Fitness, Training
-from runtime.members import COSTS, Member
+from runtime.members import Member
 from runtime.selection import Selection
 from runtime.spaces import Space
 from utils import DeadEnd, say
@@ -48,15 +49,17 @@ class Search:
         self.measures = measures or {}
         self.selection = selection or Selection()
         self.objectives: list[str] = flags.objective_names
+        self._signs = [-1 if x in flags.minimised_objectives else 1 for x in self.objectives]
         self.archive = novelty.Archive()
         self.history: list[dict[str, Any]] = []
+        self.generations_done = 0  # which a fitness may have left out of the history
 
     # The steps of a generation.
 
     def generations_left(self) -> Iterator[int]:
         if self.folder and self.folder.is_finished():
             return
-        for generation in range(len(self.history), self.flags.generations):
+        for generation in range(self.generations_done, self.flags.generations):
             if self.fitness.is_exhausted(self.history):
                 return
             self._generation_began = time.perf_counter()
@@ -64,7 +67,7 @@ class Search:
 
     def admit(self, offspring: np.ndarray) -> np.ndarray:
         """Fit new individuals to any size limit and budget. The papers have neither."""
-        offspring = self.space.admit(offspring, len(self.history), self.algorithm.rng)
+        offspring = self.space.admit(offspring, self.generations_done, self.algorithm.rng)
         return self.fitness.within_budget(offspring)
 
     def members(self, genes: np.ndarray, figures: dict[str, np.ndarray]) -> list[Member]:
@@ -78,7 +81,7 @@ class Search:
         Costs are negated, and a member that is ruled out comes last in every objective.
         """
         scores = np.array([[member[name] for name in self.objectives] for member in members], float)
-        scores *= [-1 if name in COSTS else 1 for name in self.objectives]
+        scores *= self._signs
         allowed = np.array([not member.ruled_out for member in members])
         worst = scores[allowed].min(0, initial=0)
         return np.where(allowed[:, None], scores, worst - abs(worst) - 1)
@@ -86,11 +89,14 @@ class Search:
     def end_generation(self, scored: list[Member], kept: np.ndarray, training: Training) -> None:
         """Record, save and print a generation. `kept` has the indices of its surviving members."""
         population = [scored[n] for n in kept]
+        self.generations_done += 1
         self.fitness.end_generation(scored, population)
+        if self.fitness.is_idle():
+            return  # a resumed run repeats it, which costs nothing
         seconds = time.perf_counter() - self._generation_began
         self.history.append(
             {
-                "generation": len(self.history) + 1,
+                "generation": self.generations_done,
                 "population": [member.stored() for member in population],
                 "loss": training.loss,
                 "train_seconds": training.seconds,
@@ -102,7 +108,7 @@ class Search:
             self._print_generation(population, training, seconds)
 
     def _print_generation(self, members: list[Member], training: Training, seconds: float) -> None:
-        done, generations = len(self.history), self.flags.generations
+        done, generations = self.generations_done, self.flags.generations
         fitness = [m["fitness"] for m in members if m["fitness"] > -math.inf] or [-math.inf]
         figures = f"best fitness {max(fitness):.4g}, mean {np.mean(fitness):.4g}"
         if training.loss is not None:
@@ -125,18 +131,32 @@ class Search:
         """Choose the result and write result.json, unless the run had finished already."""
         if self.folder.is_finished():
             return utils.read_json(self.folder.path / "result.json")
-        return self.folder.write_result(self.selection.result(self))
+        result = self.selection.result(self)
+        if shortfall := self.fitness.shortfall():
+            result["shortfall"] = shortfall
+        return self.folder.write_result(result)
 
     def report(self, result: dict[str, Any]) -> None:
         """Print the result and the command that trains it, and draw the pictures."""
+        if shortfall := result.get("shortfall"):
+            say(f"\nnote: {shortfall}.")
         self.selection.describe(self, result)
         self.folder.draw()
         if isinstance(self.flags.dataset, str):
-            arguments = ["--arch", self.folder.path]
-            for name, value in self.flags.for_training().items():
-                if name not in result.get("training", {}):
-                    arguments += [f"--{name}"] if value is True else [f"--{name}", value]
-            say(f"\nto train it:\n{utils.command('train_final', *arguments)}")
+            say(f"\nto train it:\n{self._how_to_train(result)}")
+
+    def _how_to_train(self, result: dict[str, Any]) -> str:
+        settings = {"arch": str(self.folder.path)} | self.flags.for_training()
+        settings = {
+            name: x for name, x in settings.items() if name not in result.get("training", {})
+        }
+        if provenance.affects_training(self.folder.code["own"]):
+            keywords = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+            return f"train_final.train({keywords})  # in a program that has your own code"
+        arguments: list[Any] = []
+        for name, value in settings.items():
+            arguments += [f"--{name}"] if value is True else [f"--{name}", value]
+        return utils.command("train_final", *arguments)
 
     # Saving and resuming.
 
@@ -168,6 +188,7 @@ class Search:
             **self.selection.state_dict(),
             "algorithm": algorithm,
             "history": self.history.copy(),
+            "generations_done": self.generations_done,
             "archive": list(map(list, self.archive)),
             "measures": {name: measure.state_dict() for name, measure in self.measures.items()},
         }
@@ -177,6 +198,7 @@ class Search:
         self.selection.load_state_dict(state)
         self.algorithm.load_state_dict(state["algorithm"])
         self.history = state["history"]
+        self.generations_done = state.get("generations_done", len(self.history))
         self.archive.extend(state["archive"])
         for name, measured in state.get("measures", {}).items():
             if name in self.measures:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import evolution
 import utils
 from runtime.members import Member, distinct, living, table
-from utils import UserError, say
+from utils import DeadEnd, say
 
 if TYPE_CHECKING:
     from runtime.search_state import Search
@@ -28,11 +28,22 @@ class Selection:
     def front(self, run: "Search") -> list[Member]:
         """Return the candidates that no other dominates, fittest first."""
         if not (candidates := self.candidates(run)):
-            raise UserError(
-                "every cell of this search is ruled out, or has no path from its input to its "
-                "output: raise --generations or, in a new run, --pop_size or the size limit"
-            )
+            raise DeadEnd(self._why_nothing_is_left(run))
         return distinct(run.non_dominated(candidates))
+
+    def _why_nothing_is_left(self, run: "Search") -> str:
+        members = [m for n in range(len(run.history)) for m in run.population(n)]
+        causes = []
+        if any(member.ruled_out for member in members):
+            causes.append("is ruled out, because your function returned -inf for it")
+        if not all(member.ruled_out for member in members):
+            causes.append("has no path from its input to its output")
+        cause = f"every cell of this search {', or '.join(causes)}"
+        return f"{cause}. {self.advice_if_empty(run, members)}"
+
+    def advice_if_empty(self, run: "Search", members: list[Member]) -> str:
+        """Say what can help a search none of whose `members` can be its result."""
+        return "Resume it with more --generations, or start anew with a larger --pop_size"
 
     def result(self, run: "Search") -> dict[str, Any]:
         """Return the content of result.json."""

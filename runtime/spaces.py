@@ -52,7 +52,7 @@ def darts_space(primitives: list[str], nodes: int) -> Space:
         derive=partial(genotypes.derive, primitives=primitives),
         decode=partial(genotypes.decode, primitives=primitives),
         supernet=partial(model_search.Network, primitives=primitives, nodes=nodes),
-        network=model.NetworkCIFAR,
+        network=lambda *arguments: model.NetworkCIFAR(*arguments),  # which a script may replace
         depth_flag="layers",
         final_size=(36, 20),
     )
@@ -74,6 +74,20 @@ def nb201_space(primitives: list[str]) -> Space:
 
 DARTS, NB201 = darts_space(genotypes.PRIMITIVES, 4), nb201_space(genotypes.PRIMITIVES_201)
 SPACES = {space.name: space for space in (DARTS, NB201)}
+
+
+def with_settings(space: Space, primitives: list[str], nodes: int) -> Space:
+    """Return a space with these --primitives and --nodes. A user's own space stays as it is."""
+    if space is DARTS:
+        return darts_space(primitives, nodes)
+    if space is NB201:
+        return nb201_space(primitives)
+    if primitives != list(space.primitives):
+        raise UserError(
+            f"your own space {space.name} has fixed operations: leave --primitives out, and "
+            "build the space with the operations that you want"
+        )
+    return space
 
 
 def space_of(cell: Cell) -> Space:

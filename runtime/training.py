@@ -45,7 +45,7 @@ class Learner:
         """If `distributed`, torchrun's processes divide each batch among them.
 
         `memory_probe` runs one validation batch. A GPU calls it after the first few steps, so that
-        a run that will not fit into memory fails at once: see backends/cuda.py.
+        a run that will not fit into memory fails at once: see backends/recorded_step.py.
         """
         self.backend, self.net, self.loss, self.flags = backend, backend.net, loss, flags
         self.rank, self.processes = 0, 1
@@ -69,6 +69,7 @@ class Learner:
         # `step`, as the back end runs it.
         with_advice = utils.if_out_of_memory("raise --accumulate, or lower --batch_size")
         self.fast_step = with_advice(backend.step_of(self, memory_probe))
+        self.checks_each_epoch = True
         self._scale_before, self._steps = 1.0, 0  # of the last epoch
 
     def step(self, rate: Any, setting: Any, batch: Batch) -> Tensor:
@@ -136,6 +137,8 @@ class Learner:
         self.net.train()
         for step in progress(steps, len(steps)):
             parts = list(itertools.islice(all_parts, flags.accumulate))
+            if step is steps[0] and self.checks_each_epoch:
+                self.backend.check_again(parts[0][0])
             yield Batch(self.backend.scalar(len(step)), parts)
         next(all_parts, None)  # lets a loader that reads from disk finish its pass
 

@@ -31,24 +31,12 @@ def mutated(cell: Cell, primitives: list[str], rng: Generator) -> Cell:
     else:
         op = _another(primitives, [op, "none"], rng) or op
     entries[n] = op, source
-    return _in_order(cell._replace(**{kind: entries}))
+    return genotypes.in_order(cell._replace(**{kind: entries}))
 
 
 def _another(choices: Any, taken: list[Any], rng: Generator) -> Any:
     others = [x for x in choices if x not in taken]
     return others[rng.integers(len(others))] if others else None
-
-
-def _in_order(cell: Cell) -> Cell:
-    """Sort each node's two entries. Their order means nothing, so one cell gets one text."""
-    if isinstance(cell, Genotype201):
-        return cell
-
-    def entries(nodes: Any) -> list[tuple[str, int]]:
-        return [entry for node in nodes for entry in sorted(node, key=lambda entry: entry[1])]
-
-    by_node = genotypes.nested(cell)
-    return cell._replace(normal=entries(by_node.normal), reduce=entries(by_node.reduce))
 
 
 def crossed(first: Any, second: Any, rng: Generator) -> Cell:
@@ -78,7 +66,7 @@ class CellOperators:
         self.crossed, self.parsed = crossed, gaussian_process.parsed
 
     def read(self, genes: np.ndarray) -> Cell:
-        return _in_order(self.derive(genes, self.primitives))
+        return genotypes.in_order(self.derive(genes, self.primitives))
 
     def genes(self, cell: Cell) -> np.ndarray:
         return genotypes.encode(cell, self.primitives)

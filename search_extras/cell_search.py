@@ -7,14 +7,16 @@ import torch
 from runtime import extensions
 from runtime.datasets import Data
 from runtime.fitness import Fitness
+from runtime.members import COSTS
 from runtime.search_state import Search
 from search_extras import authors, limits, measures, racing
 from search_extras.algorithms import Surrogate
 from search_extras.cell_selection import CellSelection
-from search_extras.fitnesses import CellFitness, FunctionFitness, ProxyFitness, TableFitness
+from search_extras.fitnesses import CellFitness, FunctionFitness, ProxyFitness, TableColumn
 from search_extras.flags import ExtraSearchFlags
 from search_extras.queries import Queries
 from search_extras.sizes import Sizes
+from utils import say
 
 
 def new_search(
@@ -33,6 +35,10 @@ def new_search(
         fitness = _by_supernet(flags, supernet)
     else:
         fitness = Queries(_of_cells(flags, data, device, table, functions))
+    for name, column in flags.table_objectives.items():
+        measured[name] = TableColumn(flags, device, table, column)
+    if folder and table:
+        _announce_columns(flags, table)
     size_limits = None
     if flags.needs_sizes:
         sizes = final_sizes(flags, data)
@@ -57,6 +63,17 @@ def _open_table(flags: ExtraSearchFlags) -> Any:
     return table
 
 
+def _announce_columns(flags: ExtraSearchFlags, table: Any) -> None:
+    """Say which way each searched column counts, and refuse one that lacks cells of the space."""
+    for column in flags.searched_columns:
+        table.check_complete(flags.search_space, column)
+        is_negated = flags.minimises(column) and column == str(flags.chosen_fitness).lower()
+        way = "minimising" if flags.minimises(column) else "maximising"
+        say(f"{way} {column}{', so the fitness is its negative' if is_negated else ''}")
+    for name in (name for name in COSTS if name in flags.objectives and name in table.columns):
+        say(f"note: evnas measures {name} itself; for the table's, use --objectives table:{name}")
+
+
 def _by_supernet(flags: ExtraSearchFlags, supernet: Any) -> Fitness:
     if flags.race:
         racing.enable(supernet)
@@ -77,7 +94,7 @@ def _of_cells(
         return next(as_objective, None) or FunctionFitness(flags, device, chosen, "fitness")
     if chosen == "proxy" and data:
         return ProxyFitness(flags, data, device)
-    return TableFitness(flags, device, table)
+    return TableColumn(flags, device, table, chosen, -1 if flags.minimises(chosen) else 1)
 
 
 def final_sizes(flags: ExtraSearchFlags, data: Data | None) -> Sizes:

@@ -7,7 +7,7 @@ from runtime.search_state import Search
 from runtime.selection import Selection
 from search_extras import shortlist
 from search_extras.queries import Queries
-from utils import say
+from utils import UserError, say
 
 _SORTED_AT_ONCE = 500  # members, since the non-dominated sort takes quadratic memory
 
@@ -32,13 +32,25 @@ class CellSelection(Selection):
                 front = run.non_dominated(front + earlier[start : start + _SORTED_AT_ONCE])
         return front
 
+    def advice_if_empty(self, run: Search, members: list[Member]) -> str:
+        flags = run.flags
+        if all(member.ruled_out for member in members):
+            return "Start a new run with a looser function, or --start_from a cell that it allows"
+        if flags.max_params or flags.max_madds:
+            return "Start a new run with a wider size limit, or --start_from a cell that fits"
+        if flags.max_queries:
+            return "Resume it with a higher --max_queries"
+        return super().advice_if_empty(run, members)
+
     def result(self, run: Search) -> dict[str, Any]:
         flags, result = run.flags, super().result(run)
         if not (run.data and flags.finalists):
             return result
         from search_extras import finalists  # which needs train_final.py
 
-        chosen = shortlist.choose(self.front(run), _all_scored(run), flags.finalists)
+        # With a cost, a cell that is not on the front would be a worse answer than one that is.
+        others = [] if flags.trades_off_cost else _all_scored(run)
+        chosen = shortlist.choose(self.front(run), others, flags.finalists)
         checks = run.fitness.backend.options.checks if run.fitness.backend else None
         trials = finalists.FinalistTrials(flags, run.data, chosen, checks)
         trials.outcomes = self.trainings
@@ -51,7 +63,11 @@ class CellSelection(Selection):
             finalists = list(map(Member.read, result["finalists"]))
             say(f"\nthe finalists, winner first:\n{table(finalists)}\n{result['verdict']}")
         if self.lookup_table:
-            say(self.lookup_table.report(Member.read(result).cell))
+            minimised = {name: run.flags.minimises(name) for name in run.flags.searched_columns}
+            try:
+                say(self.lookup_table.report(Member.read(result).cell, minimised))
+            except UserError as error:  # the table lacks this cell, which is the result even so
+                say(f"note: {error}")
 
     def state_dict(self) -> dict[str, Any]:
         return {"trainings": self.trainings}

@@ -1,6 +1,9 @@
 """Scores that depend on the cell alone: a user's function, a table's column, or the proxy."""
 
+import functools
 import math
+import random
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,9 +23,20 @@ from runtime.fitness import Fitness
 from runtime.run_folder import RunFolder
 from runtime.spaces import Space
 from search_extras import proxy
-from utils import DeadEnd, UserError
+from utils import DeadEnd, UserError, say
 
 _PROXY_IMAGES, _PROXY_SIDE = 16, 16  # the proxy's number of images, and their size in pixels
+_TRIES_FOR_NOISE = 2  # the further calls that show whether a function's score varies
+
+
+def key_of(cell: Cell) -> str:
+    """Return the one text of a cell, in whichever order its nodes' entries are written."""
+    return str(genotypes.in_order(cell))
+
+
+@functools.lru_cache(4096)
+def key_of_text(text: str) -> str:
+    return key_of(genotypes.parse(text, any_operation=True))
 
 
 class CellFitness(Fitness):
@@ -30,7 +44,8 @@ class CellFitness(Fitness):
 
     def __init__(self, flags: Any, device: torch.device) -> None:
         super().__init__(flags, device)
-        self.known: dict[str, float] = {}  # the scores so far, by the cell's text
+        self.known: dict[str, float] = {}  # the scores so far, by the text that was measured
+        self._text_of: dict[str, str] = {}  # those texts, by `key_of` their cells
         # Where the processes add up their scores. Apple's GPU would round them to float32.
         self.sum_on = device if device.type == "cuda" else torch.device("cpu")
 
@@ -41,10 +56,14 @@ class CellFitness(Fitness):
         return self.score_cells([self.space.derive(one) for one in genes])
 
     def score_cells(self, cells: Sequence[Cell]) -> np.ndarray:
-        new = {str(cell): cell for cell in cells if str(cell) not in self.known}
+        texts, new = [], dict[str, Cell]()
+        for cell in cells:
+            texts.append(text := self._text_of.setdefault(key_of(cell), str(cell)))
+            if text not in self.known:
+                new.setdefault(text, cell)
         values = devices.measure_each(self.measure, list(new.values()), self.sum_on, self.scoring)
         self.known.update(zip(new, values.tolist(), strict=True))
-        return np.array([self.known[str(cell)] for cell in cells])
+        return np.array([self.known[text] for text in texts])
 
     def state_dict(self) -> dict[str, Any]:
         return {"known": self.known}
@@ -54,6 +73,7 @@ class CellFitness(Fitness):
         if stored and not self.known:
             self.check_unchanged(stored)
         self.known = self.known | stored
+        self._text_of |= {key_of_text(text): text for text in reversed(self.known)}
 
     def check_unchanged(self, stored: dict[str, float]) -> None:
         """Refuse to resume if the stored scores are no longer this fitness's."""
@@ -63,12 +83,35 @@ def _measure_three_again(fitness: CellFitness, stored: dict[str, float], name: s
     """Refuse to resume if the best, the worst or the median cell has another score now."""
     ranked = sorted(stored, key=stored.__getitem__)
     for text in dict.fromkeys([ranked[-1], ranked[0], ranked[len(ranked) // 2]]):
-        before, now = stored[text], fitness.measure(genotypes.parse(text, any_operation=True))
-        if not math.isclose(before, now, rel_tol=1e-6):
-            raise DeadEnd(
-                f"{name} now gives {now:.6g} for {text}, and gave {before:.6g} in this run: "
-                "restore it, or start a new run"
-            )
+        cell = genotypes.parse(text, any_operation=True)
+        before, now = stored[text], fitness.measure(cell)
+        if math.isclose(before, now, rel_tol=1e-6):
+            continue
+        if any(fitness.measure(cell) != now for _ in range(_TRIES_FOR_NOISE)):
+            return say(f"note: {name} is noisy, so its stored scores are kept without a check")
+        raise DeadEnd(
+            f"{name} now gives {now:.6g} for {text}, and gave {before:.6g} in this run: "
+            "restore it, or start a new run"
+        )
+
+
+@contextmanager
+def _seeded(seed: int, cell: Cell) -> Iterator[None]:
+    """Seed the global generators for a user's function, so that a resumed run draws the same.
+
+    torch's starts alike for all cells, so that their trainings see the same batches. numpy's and
+    Python's depend on the cell too, so that noise which is added to a score differs among cells.
+    """
+    of_cell = utils.mix_seed(seed, zlib.crc32(key_of(cell).encode()))
+    before = np.random.get_state(), random.getstate()
+    torch.manual_seed(utils.mix_seed(seed))
+    np.random.seed(of_cell)
+    random.seed(of_cell)
+    try:
+        yield
+    finally:
+        np.random.set_state(before[0])
+        random.setstate(before[1])
 
 
 class FunctionFitness(CellFitness):
@@ -81,9 +124,9 @@ class FunctionFitness(CellFitness):
         self.function, self.name = function, name
 
     def measure(self, cell: Cell) -> float:
-        torch.manual_seed(utils.mix_seed(self.flags.seed))  # so that a resumed run draws the same
         try:
-            value = float(self.function(cell))
+            with _seeded(self.flags.seed, cell):
+                value = float(self.function(cell))
         except Exception as error:
             raise UserError(f"the function {self.name} failed with {error!r} for {cell}") from error
         if not value < math.inf:  # NaN and inf are faults, but -inf rules a cell out
@@ -112,18 +155,23 @@ class FunctionFitness(CellFitness):
         path.unlink(missing_ok=True)
 
 
-class TableFitness(CellFitness):
-    """The column of a `nasbench.Table` that --fitness names."""
+class TableColumn(CellFitness):
+    """A column of a `nasbench.Table`, times `sign`."""
 
-    def __init__(self, flags: Any, device: torch.device, table: Any) -> None:
+    def __init__(
+        self, flags: Any, device: torch.device, table: Any, column: str, sign: int = 1
+    ) -> None:
         super().__init__(flags, device)
-        self.table, self.column = table, flags.fitness.lower()
+        self.table, self.column, self.sign = table, column.lower(), sign
         table.check(flags.space, self.column)
 
     def measure(self, cell: Cell) -> float:
-        return self.table.accuracy(cell, self.column)
+        return self.sign * self.table.value(cell, self.column)
 
     def check_unchanged(self, stored: dict[str, float]) -> None:
+        text, score = max(stored.items(), key=lambda item: abs(item[1]))
+        if score and score == -self.measure(genotypes.parse(text, any_operation=True)):
+            raise DeadEnd(f"this run has optimised {self.column} the wrong way: start a new one")
         _measure_three_again(self, stored, f"the table {self.table.path}")
 
 

@@ -27,7 +27,7 @@ else:
 
 _OBJECTIVES = ("accuracy", "novelty", *COSTS)
 # The keys of result.json and of a member, which a user's objective must not take as its name.
-_RESERVED = """format genotype fitness front finalists verdict folder training
+_RESERVED = """format genotype fitness front finalists verdict shortfall folder training
     steps seeds val_loss val_top1 val_deviation""".split()
 _OF_SUPERNET = """decode decode_k bn learning_rate learning_rate_min momentum nesterov weight_decay
     grad_clip orthogonal cutout cutout_length""".split()
@@ -49,12 +49,30 @@ class ExtraSearchFlags(SearchFlags):
     )
     table: str | None = flag(
         None,
-        "a table of trained cells' accuracies, such as NAS-Bench-201's. The result is looked up "
-        "in it, but the search reads it only if --fitness names one of its columns.",
+        "a table of trained cells, such as NAS-Bench-201. The result is looked up in it, but the "
+        "search reads only the columns that --fitness or --objectives name.",
         SEARCH,
         metavar="FILE",
         path=True,
         on_resume="free",
+    )
+    minimise: Any = flag(
+        None,
+        "the columns of --table in which lower is better (default: those whose names say that "
+        "they hold errors, losses or costs)",
+        SEARCH,
+        metavar="COLUMN",
+        many=True,
+        alias="minimize",
+    )
+    maximise: Any = flag(
+        None,
+        "the columns of --table in which higher is better (default: those whose names say that "
+        "they hold accuracies or scores)",
+        SEARCH,
+        metavar="COLUMN",
+        many=True,
+        alias="maximize",
     )
     start_from: Any = flag(
         None,
@@ -70,7 +88,11 @@ class ExtraSearchFlags(SearchFlags):
         SEARCH,
     )
     max_queries: int | None = flag(
-        None, "end the search once it has scored this many distinct cells", SEARCH, low=1
+        None,
+        "end the search once it has scored this many distinct cells",
+        SEARCH,
+        low=1,
+        on_resume="amend",
     )
     minutes: float | None = flag(
         None, "the time that --preset own may search for", SEARCH, above=0, on_resume="amend"
@@ -138,6 +160,15 @@ class ExtraSearchFlags(SearchFlags):
         FINALISTS,
     )
 
+    @classmethod
+    def amended(cls, stored: Settings, given: Settings) -> Settings:
+        """A new budget brings the generations that it takes to spend it."""
+        budget = given.get("max_queries")
+        if isinstance(budget, int) and budget != stored["max_queries"]:
+            enough = max(stored["generations"], presets.GENERATIONS_PER_QUERY * budget)
+            stored = stored | {"generations": enough}
+        return super().amended(stored, given)
+
     # What follows from the flags.
 
     @property
@@ -178,6 +209,33 @@ class ExtraSearchFlags(SearchFlags):
                 is_free = name.isidentifier() and name not in (*_OBJECTIVES, *_RESERVED, *names)
                 names[n] = name if is_free else f"objective_{n + 1}"
         return names
+
+    @property
+    def table_objectives(self) -> dict[str, str]:
+        """The objectives that are columns of --table, each with its column's name."""
+        names = (x for x in self.objectives if isinstance(x, str) and x not in _OBJECTIVES)
+        return {name: name.removeprefix("table:").lower() for name in names}
+
+    @property
+    def searched_columns(self) -> list[str]:
+        """The columns of --table that the search reads."""
+        fitness = self.chosen_fitness
+        is_column = isinstance(fitness, str) and fitness not in ("supernet", "proxy", "training")
+        return [*([fitness.lower()] if is_column else []), *self.table_objectives.values()]
+
+    def minimises(self, column: str) -> bool:
+        from loading import score_columns
+
+        return score_columns.is_minimised(column.lower(), self.minimise, self.maximise)
+
+    @property
+    def minimised_objectives(self) -> list[str]:
+        columns = self.table_objectives.items()
+        return [*COSTS, *(name for name, column in columns if self.minimises(column))]
+
+    @property
+    def trades_off_cost(self) -> bool:
+        return any(name in self.minimised_objectives for name in self.objective_names)
 
     @property
     def search_space(self) -> Space:
@@ -231,6 +289,9 @@ class ExtraSearchFlags(SearchFlags):
         if not self.finalists:
             of_finalists = ["finalist_steps", "finalist_madds", "keep_fittest"]
             reasons |= dict.fromkeys(of_finalists, "there are no --finalists")
+        for name in "minimise", "maximise":
+            if unread := set(getattr(self, name) or []) - set(self.searched_columns):
+                reasons[name] = f"neither --fitness nor --objectives names {min(unread)}"
         depth_flag = SPACES[self.space].depth_flag
         for name in {"final_layers", "final_num_cells"} - {f"final_{depth_flag}"}:
             reasons[name] = f"the depth in the {self.space} space is --final_{depth_flag}"
@@ -254,6 +315,7 @@ class ExtraSearchFlags(SearchFlags):
         if self.table:
             extensions.need("nasbench.py", "--table")
             extensions.need("loading/", "--table")
+        self._check_columns()
         if "latency" in self.objectives:
             extensions.need("backends/", "--objectives latency")
         if self.start_from:
@@ -263,8 +325,12 @@ class ExtraSearchFlags(SearchFlags):
         names = [x for x in (self.fitness, *self.objectives) if isinstance(x, str)]
         if missing := [name for name in names if name.endswith("()")]:
             raise UserError(f"that run used the function {missing[0]}: pass it again, from Python")
-        if unknown := [x for x in self.objectives if x not in _OBJECTIVES and not callable(x)]:
-            raise UserError(f"--objectives takes {', '.join(_OBJECTIVES)}, not {unknown[0]!r}")
+        for name in self.table_objectives:
+            if not self.table:
+                known = f"{', '.join(_OBJECTIVES)} or a column of --table"
+                raise UserError(f"--objectives takes {known}, not {name!r}")
+            if name in _RESERVED:
+                raise UserError(f"{name} has a meaning in a run's files: write table:{name}")
         if self.algo == "regularized" and len(self.objectives) > 1:
             raise UserError("--algo regularized has one objective; nevonas and surrogate take more")
         fitness = self.chosen_fitness
@@ -273,6 +339,14 @@ class ExtraSearchFlags(SearchFlags):
             raise UserError(
                 "no objective selects on the fitness: add accuracy, which stands for it"
             )
+
+    def _check_columns(self) -> None:
+        for name in "minimise", "maximise":
+            columns = getattr(self, name) or []
+            columns = [columns] if isinstance(columns, str) else columns
+            setattr(self, name, [str(column).lower() for column in columns] or None)
+        if both := set(self.minimise or []) & set(self.maximise or []):
+            raise UserError(f"{min(both)} is in both --minimise and --maximise")
 
     def _check_whole_networks(self) -> None:
         extensions.need("whole_networks/", "--preset own")

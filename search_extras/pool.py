@@ -4,13 +4,13 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 
+import utils
 from runtime import devices
 
 _Task = Callable[[str], Any]
@@ -63,13 +63,7 @@ def _start_worker(task: _Task) -> None:
     torch.set_num_threads(1)
     for number in signal.SIGINT, signal.SIGTERM:  # the parent gets them too, and ends its workers
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    utils.end_with_parent()
 
 
 def _run_task(key: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import train_final
 import utils
 from runtime import evaluation
 from runtime.backend import CheckResults
@@ -18,7 +19,6 @@ from runtime.datasets import Data
 from runtime.members import Member
 from runtime.presets import Settings
 from search_extras import pool
-from train_final import Trainer, TrainFlags
 from utils import say
 
 # Up to this many multiply-adds a second thread adds little, so each core trains its own network.
@@ -117,7 +117,7 @@ class Trials:
                     number, steps = self._numbers[self._name(jobs[key].member)], jobs[key].steps
                     say(f"finalist {number}, {steps} steps: val top-1 {top1:.1f} %{time_left}")
 
-    def _trainer(self, member: Member, seed: int, steps: int) -> Trainer:
+    def _trainer(self, member: Member, seed: int, steps: int) -> train_final.Trainer:
         flags, (train, _) = self.flags, self.images(member)
         settings = flags.changed(flags.describing("images"))
         for name in "mirror", "batch_size", "accumulate", "precision", "backend":
@@ -125,13 +125,14 @@ class Trials:
         settings |= self.settings(member) | self.schedule(steps)
         settings |= {"arch": member.genotype, "seed": utils.mix_seed(flags.seed, seed)}
         data = replace(self.data, spec=train.spec, splits={"train": train})
-        training = TrainFlags.resolve(settings)
-        return Trainer(training, data, train.device, self.checks, distributed=False)
+        training = train_final.TrainFlags.resolve(settings)
+        return train_final.Trainer(training, data, train.device, self.checks, distributed=False)
 
     def _train(self, member: Member, seed: int, steps: int) -> list[float]:
         """Return the validation loss and accuracy after a training of this many steps."""
         trainer, (_, val) = self._trainer(member, seed, steps), self.images(member)
         trainer.progress.estimates_time = False
+        trainer.learner.checks_each_epoch = False  # the stages are too short for that
         stages = trainer.flags.epochs  # each is an "epoch" of the trainer, with its share of steps
         for stage in range(stages):
             trainer.images_per_epoch = len(range(stage, steps, stages)) * self.flags.batch_size

@@ -87,6 +87,7 @@ def _without_pictures(request, monkeypatch):
 def _unchecked(monkeypatch):
     """For files of many toy runs, which the check of the back end would outlast."""
     monkeypatch.setattr("backends.check.fault", lambda *_: None)
+    monkeypatch.setattr("backends.recheck.fault", lambda *_: None)
 
 
 @pytest.fixture

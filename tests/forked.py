@@ -13,7 +13,7 @@ import torch
 import torch._dynamo  # which the first optimiser would import
 
 import experiment  # noqa: F401
-from backends import check, kernels
+from backends import check, kernels, recheck
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload([__name__])
@@ -29,7 +29,8 @@ def _run(command, output, environment, directory, threads):
     sys.stdout = sys.stderr = open(1, "w", buffering=1)  # noqa: SIM115
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(threads)
-    check.fault, sys.argv = lambda *_: None, command
+    check.fault = recheck.fault = lambda *_: None
+    sys.argv = command
     runpy.run_path(command[0], run_name="__main__")
 
 

@@ -42,7 +42,8 @@ _TOY = {"dataset": "shapes", "max_images": 40, "image_size": 8, "init_channels":
 _TOY |= {"device": "cpu"}
 SEARCH = _TOY | {"space": "nb201", "num_cells": 1, "pop_size": 3, "generations": 2}
 DARTS_SEARCH = _TOY | {"layers": 3, "nodes": 2, "pop_size": 2, "generations": 2}
-TRAIN = _TOY | {"layers": 3, "num_cells": 1, "epochs": 1, "batch_size": 10}
+TRAIN = _TOY | {"layers": 3, "epochs": 1, "batch_size": 10}
+TRAIN_201 = _TOY | {"num_cells": 1, "epochs": 1, "batch_size": 10}
 CELL_201 = "|nor_conv_3x3~0|+|none~0|nor_conv_1x1~1|+|skip_connect~0|avg_pool_3x3~1|nor_conv_3x3~2|"
 
 

@@ -15,7 +15,7 @@ import genotypes
 import model
 import train_final
 import utils
-from backends import Cpu, Cuda, check, kernels, merged, plan
+from backends import Cpu, Cuda, check, edit_detection, kernels, merged, plan
 from runtime.backend import BackendOptions
 from runtime.spaces import DARTS, NB201
 from stand_ins import Arithmetic
@@ -25,6 +25,7 @@ from support import (
     ENVIRONMENT,
     SEARCH,
     TRAIN,
+    TRAIN_201,
     toy_supernet,
     usable,
     weights,
@@ -90,8 +91,8 @@ def test_the_scripts_choose_the_fast_back_end(capsys):
 @pytest.fixture
 def _as_on_a_gpu(monkeypatch):
     """Whole images. Of the check's batches only the last is compared, so that one is enough."""
-    monkeypatch.setattr(check, "_smaller", lambda images: images)
-    monkeypatch.setattr(check, "_noise", lambda options, _, right=check._noise: right(options, 3))
+    monkeypatch.setattr(check, "smaller", lambda images: images)
+    monkeypatch.setattr(check, "noise", lambda options, _, right=check.noise: right(options, 3))
     monkeypatch.setattr(Cuda, "calls_to_replay", 1)
     torch.backends.cuda.matmul.allow_tf32 = True  # as in NVIDIA's containers
     with Arithmetic():
@@ -154,7 +155,7 @@ def test_a_training_is_checked_in_its_own_precision_and_tells_of_skipped_steps(m
     scaler = torch.amp.GradScaler
     for scale, warnings in (2.0**40, 1), (1.0, 0):
         monkeypatch.setattr(torch.amp, "GradScaler", lambda *a, s=scale, **k: scaler(*a, s, **k))
-        train_final.train(**TRAIN, arch=CELL_201, precision="float16")
+        train_final.train(**TRAIN_201, arch=CELL_201, precision="float16")
         assert capsys.readouterr().out.count("4 of these 4 steps overflowed") == warnings
     assert checked == [torch.float16] * 2
 
@@ -181,6 +182,7 @@ def test_no_finalist_trains_on_a_kind_of_layer_that_is_wrong(monkeypatch, capsys
     cells = set()
     monkeypatch.setattr(kernels, "_library", lambda *_: None)
     monkeypatch.setattr(F, "conv2d", convolve)
+    monkeypatch.setattr(edit_detection, "patched_in_torch", list)  # as if torch were at fault
     monkeypatch.setattr(train_final.Trainer, "train_epoch", train_epoch)
     own = {"preset": "own", "finalists": 2, "finalist_steps": 1, "max_madds": 0.3, "pop_size": 4}
     search(**usable(SEARCH | own), start_from=CELL_201)

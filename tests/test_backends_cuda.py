@@ -30,7 +30,17 @@ from runtime.spaces import DARTS, NB201
 from runtime.training import Batch
 from search_extras import racing
 from stand_ins import Dispatched, Graph, pretend_cuda
-from support import CELL_201, CPU, DARTS_SEARCH, ENVIRONMENT, SEARCH, TRAIN, load_data, weights
+from support import (
+    CELL_201,
+    CPU,
+    DARTS_SEARCH,
+    ENVIRONMENT,
+    SEARCH,
+    TRAIN,
+    TRAIN_201,
+    load_data,
+    weights,
+)
 from train_search import SearchFlags, search
 
 pytestmark = [pytest.mark.usefixtures("_cuda"), pytest.mark.slow]
@@ -224,7 +234,7 @@ RUNS = {
     "final": (train_final.train, TRAIN | {"max_images": 45, "epochs": 4, "drop_path_prob": 0.5}),
     "float16": (
         train_final.train,
-        TRAIN | {"max_images": 45, "epochs": 3, "arch": CELL_201, "precision": "float16"},
+        TRAIN_201 | {"max_images": 45, "epochs": 3, "arch": CELL_201, "precision": "float16"},
     ),
     "imagenet": (
         train_imagenet.train,
@@ -268,7 +278,7 @@ def test_the_stand_in_catches_a_rate_passed_as_a_float(monkeypatch):
         return step
 
     rates = []
-    run, settings = train_final.train, TRAIN | {"arch": CELL_201, "epochs": 2}
+    run, settings = train_final.train, TRAIN_201 | {"arch": CELL_201, "epochs": 2}
     monkeypatch.setattr(Cuda, "step_of", step_of)
     eager, replayed = eagerly(run, settings, monkeypatch), run(**settings)["folder"]
     first, second = (read_history(Path(folder)) for folder in (eager, replayed))
@@ -288,7 +298,7 @@ def test_the_all_reduce_stays_outside_the_recording(monkeypatch):
     for name in "runtime.devices.process_group", "runtime.devices.main_first":
         monkeypatch.setattr(name, contextlib.nullcontext)
     # Steps of 10 and of 9 images both give the first process 5, but divide the loss differently.
-    settings, reduced = TRAIN | {"arch": CELL_201, "max_images": 39, "epochs": 2}, []
+    settings, reduced = TRAIN_201 | {"arch": CELL_201, "max_images": 39, "epochs": 2}, []
     eager, calls = eagerly(train_final.train, settings, monkeypatch), len(reduced)
     replayed = train_final.train(**settings)["folder"]
     assert Graph.replays >= 6 and reduced[:calls] == reduced[calls:]
@@ -373,7 +383,7 @@ def test_a_recording_that_fails_after_the_check_goes_on_eagerly(monkeypatch, cap
 
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", clip)
     for precision in "float32", "float16":
-        settings = TRAIN | {"arch": CELL_201, "grad_clip": 5, "precision": precision}
+        settings = TRAIN_201 | {"arch": CELL_201, "grad_clip": 5, "precision": precision}
         folder = train_final.train(**settings)["folder"]
         assert capsys.readouterr().out.count("note: going on without CUDA graphs") == 1
         assert "CUDA graphs" not in utils.read_json(Path(folder, "config.json"))["fast_paths"]

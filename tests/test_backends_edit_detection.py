@@ -19,12 +19,13 @@ import operations
 import stand_ins
 import train_final
 import train_search
-from backends import digests, edit_detection, kernels, layers
+from backends import digests, kernels, layers
+from runtime import syntax
 from runtime.backend import BackendOptions
 from runtime.run_files import read_history
 from runtime.spaces import DARTS, NB201
 from runtime.training import Learner
-from support import CELL_201, CPU, DARTS_SEARCH, ENVIRONMENT, ROOT, TRAIN, toy_supernet
+from support import CELL_201, CPU, DARTS_SEARCH, ENVIRONMENT, ROOT, TRAIN_201, toy_supernet
 from tools import renew_digests
 
 
@@ -36,7 +37,7 @@ def test_the_back_ends_know_todays_code():
 def test_only_comments_docstrings_annotations_and_layout_are_free():
     def digest(text):
         Path("a.py").write_text(text)
-        return edit_detection.digest_of([Path("a.py")])
+        return syntax.of_file(Path("a.py"))
 
     plain = digest("def f(x, k=1):\n    return g(x) + k\n")
     assert plain == digest('def f(x: int, k=1) -> int:\n  """Text."""\n  return (g(x,)+k)  # text')
@@ -47,15 +48,15 @@ def test_only_comments_docstrings_annotations_and_layout_are_free():
 COUNTING = """
 import collections, json, sys
 import operations, stand_ins, train_final, train_search, visualize
-from support import CELL_201, DARTS_SEARCH, SEARCH, TRAIN
+from support import CELL_201, DARTS_SEARCH, SEARCH, TRAIN, TRAIN_201
 visualize.available, counts = bool, {}
 darts = DARTS_SEARCH | {"generations": 1}
 for backend in "plain", "auto":
     operations.CALLS.clear()
     for settings in darts, SEARCH | {"generations": 1}:
         train_search.search(**settings, backend=backend)
-    for arch in "EvNAS_A", CELL_201:
-        train_final.train(**TRAIN, arch=arch, backend=backend)
+    for arch, toy in ("EvNAS_A", TRAIN), (CELL_201, TRAIN_201):
+        train_final.train(**toy, arch=arch, backend=backend)
     counts[backend] = dict(operations.CALLS)
 json.dump(counts, open("counts.json", "w"))
 """
@@ -192,7 +193,7 @@ def test_a_gpu_records_no_edited_loss(monkeypatch):
         return original(self, *arguments)
 
     stand_ins.pretend_cuda(monkeypatch)
-    calls, settings = [], TRAIN | {"arch": CELL_201, "epochs": 2, "orthogonal": True}
+    calls, settings = [], TRAIN_201 | {"arch": CELL_201, "epochs": 2, "orthogonal": True}
     recorded = losses(train_final.train, **settings)
     assert (replays := stand_ins.Graph.replays)
     monkeypatch.setattr(train_final.Trainer, "loss", loss)

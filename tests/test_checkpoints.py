@@ -18,7 +18,7 @@ import genotypes
 import model
 from runtime.batches import normalise
 from runtime.run_files import load_tensors
-from support import ROOT, SEARCH, TRAIN, refusal, weights
+from support import ROOT, SEARCH, TRAIN, TRAIN_201, refusal, weights
 from train_final import train
 from train_search import search
 
@@ -37,7 +37,7 @@ def test_a_checkpoint_with_a_hole_is_refused_and_thops_counts_are_not():
     assert "damaged" in refusal(evaluate.main, "--weights", "net.pt", "--arch", "DARTS_V2")
 
 
-SMALL = TRAIN | {"arch": "ResNet", "dataset": "set", "max_images": None}
+SMALL = TRAIN_201 | {"arch": "ResNet", "dataset": "set", "max_images": None}
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ OF_A_SEARCH = {"arch": "PlainCNN", "stem": "standard", "head": "quarters", "view
 
 @pytest.mark.parametrize("network", [{}, OF_A_SEARCH], ids=["papers", "own"])
 def test_onnx_runtime_gives_the_same_from_pixels(network):
-    train(**TRAIN | network | {"image_size": 17}, save="run")
+    train(**(TRAIN_201 if network else TRAIN) | network | {"image_size": 17}, save="run")
     times = evaluate.evaluate(weights="run", latency=True, onnx="net.onnx")
     assert times["onnx_latency"] > 0
     for folder in ROOT, Path(torch.__file__).parent, Path.cwd():

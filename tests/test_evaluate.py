@@ -17,7 +17,7 @@ from runtime.datasets import DataRequest
 from support import (
     CELL_201,
     CPU,
-    TRAIN,
+    TRAIN_201,
     ImageRunFlags,
     image_folder,
     load_data,
@@ -26,7 +26,7 @@ from support import (
 from train_final import train
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
-SMALL = TRAIN | {"arch": CELL_201, "max_images": None}
+SMALL = TRAIN_201 | {"arch": CELL_201, "max_images": None}
 
 
 def count_tested(**settings):
@@ -103,7 +103,7 @@ def test_sizes_need_no_data(capsys):
 
 def test_new_images_get_class_names(capsys):
     folder = image_folder("images", ["dark", "=bright $x$"], count=20)
-    train(**TRAIN | {"dataset": folder, "epochs": 10}, arch=CELL_201, save="run")
+    train(**TRAIN_201 | {"dataset": folder, "epochs": 10}, arch=CELL_201, save="run")
     named = evaluate.evaluate(weights="run", predict=[folder])["predictions"]
     assert len(named) == 40
     assert sum(Path(file).parent.name == name for file, name in named.items()) > 32

@@ -69,6 +69,6 @@ def test_the_genetic_algorithm_finds_the_best_cells_given_true_accuracies(shared
         for _ in range(10):
             genes = algorithm.ask()
             cells = [genotypes.derive_201(x) for x in genes]
-            algorithm.tell(genes, [table.accuracy(cell, "cifar10_valid") for cell in cells])
-        picks.append(table.accuracy(cells[algorithm.front()[0]], "cifar10_test"))
+            algorithm.tell(genes, [table.value(cell, "cifar10_valid") for cell in cells])
+        picks.append(table.value(cells[algorithm.front()[0]], "cifar10_test"))
     assert np.mean(picks) >= 94.2

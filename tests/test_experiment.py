@@ -4,6 +4,7 @@ import csv
 import itertools
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,13 @@ import train_search
 import utils
 import visualize
 from experiments import comparison, plans, ranking, results, searches
+from runtime import provenance
 from support import (
     CELL_201,
     ROOT,
     SEARCH,
     TRAIN,
+    TRAIN_201,
     image_folder,
     populations,
     refusal,
@@ -34,7 +37,8 @@ from support import (
 from train_search import SearchFlags
 
 TOY = words(SEARCH | {"generations": 1, "max_images": 20})
-TRAINING = ["--train", shlex.join(words(TRAIN | {"max_images": 10}))]
+WITHOUT_EVOLUTION = {k: x for k, x in SEARCH.items() if k not in ("pop_size", "generations")}
+TRAINING = ["--train", shlex.join(words(TRAIN_201 | {"max_images": 10}))]
 
 
 def rows(folder):
@@ -64,8 +68,10 @@ def table(tmp_path_factory):
     ],
 )
 def test_the_papers_comparisons(name, labels, setting, values, table):
-    more = ["--preset", "fast"] if name == "sweep_population" else []  # for want of images
-    experiment.main([name, *TOY, *more, "--seeds", "0", "--table", table])
+    toy = TOY
+    if name == "sweep_population":  # which has too few images for a supernet
+        toy = words({k: x for k, x in SEARCH.items() if k != "pop_size"} | {"preset": "fast"})
+    experiment.main([name, *toy, "--generations", "1", "--seeds", "0", "--table", table])
     configs = sorted(Path("runs", name).glob("*/seed0/config.json"))
     assert [utils.read_json(path)[setting] for path in configs] == values
     found = rows(f"runs/{name}")
@@ -94,7 +100,8 @@ def test_each_member_of_a_front_is_trained():
 @pytest.mark.usefixtures("_unchecked")
 @pytest.mark.parametrize("fitness", ["proxy", "supernet"])
 def test_ranking(table, fitness):
-    experiment.main(["ranking", *TOY, "--fitness", fitness, "--table", table, "--sample", "20"])
+    toy = TOY if fitness == "supernet" else words(WITHOUT_EVOLUTION)
+    experiment.main(["ranking", *toy, "--fitness", fitness, "--table", table, "--sample", "20"])
     (ours,), (size,), (difference,) = rows("runs/ranking").values()
     assert size["95 % from"] > 0.5  # this table's accuracy is nearly the size
     assert difference["tau"] == pytest.approx(ours["tau"] - size["tau"])
@@ -168,7 +175,7 @@ def test_more_seeds_after_a_move_and_after_the_data_was_replaced(monkeypatch):
 
 @pytest.mark.usefixtures("_unchecked")
 def test_compare_trains_at_one_size_beside_resnet():
-    training = words(TRAIN | {"max_images": 10})
+    training = words({k: x for k, x in TRAIN.items() if k != "init_channels"} | {"max_images": 10})
     experiment.main(
         [
             "compare",
@@ -236,7 +243,7 @@ def test_a_finished_comparison_notices_new_data():
         "compare",
         "--arch",
         "ResNet",
-        *words(TRAIN | {"dataset": image_folder("set")}),
+        *words(TRAIN_201 | {"dataset": image_folder("set")}),
         "--seeds",
         "0",
     ]
@@ -309,7 +316,9 @@ def test_results_of_other_code_are_refused_or_marked(monkeypatch):
     Path("code").mkdir()
     for path in ROOT.glob("*.py"):
         shutil.copy(path, "code")
-    monkeypatch.setattr(utils, "__file__", str(Path("code/utils.py").resolve()))
+    monkeypatch.setattr(
+        provenance, "digest_of_files", partial(provenance.digest_of_files, Path("code"))
+    )
     command, edited = ["custom", "--settings", "", *FAST, "--save", "e"], Path("code/evolution.py")
     experiment.main(command)
     edited.write_text(edited.read_text().replace("Redraw each", "Draw anew each") + "# more\n")

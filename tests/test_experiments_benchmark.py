@@ -21,8 +21,8 @@ def test_each_row_is_the_search_that_its_flags_give():
     valid, test = write_table_of_cells("t.csv")
     experiment.main("benchmark --table t.csv --seeds 4 9 --max_queries 25 --save b".split())
     files = {"table.md", "table.csv", "table.tex", "runs.csv", "results.json", "regret1.png"}
-    files.add("experiment.json")
-    assert {path.name for path in Path("b").iterdir() if path.is_file()} == files
+    files |= {"experiment.json", ".lock"}
+    assert {path.name for path in Path("b").iterdir() if path.is_file()} | {".lock"} == files
     with open("b/runs.csv", encoding="utf-8") as file:
         runs = list(csv.DictReader(file))
     assert [run["label"] for run in runs[::2]] == ALGORITHMS

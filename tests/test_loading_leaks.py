@@ -15,6 +15,7 @@ from runtime.datasets import DataRequest
 from support import (
     CPU,
     TRAIN,
+    TRAIN_201,
     count_tested,
     image_folder,
     loaded_set,
@@ -27,7 +28,7 @@ from train_imagenet import ImageNetFlags
 from utils import UserError
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
-SMALL = TRAIN | {"arch": "ResNet", "dataset": "set", "max_images": None}
+SMALL = TRAIN_201 | {"arch": "ResNet", "dataset": "set", "max_images": None}
 
 
 def sides(data, key):
@@ -99,8 +100,8 @@ def test_roboflows_variants_are_one_picture():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_copies_leave_a_users_own_test_split_and_are_never_tested_on(script, variant, capsys):
     save_twice("set/train", "set/test", variant, range(20))
-    settings = TRAIN | {"dataset": "set", "max_images": None, "auxiliary": False}
-    settings |= {"workers": 0} if script is train_imagenet else {"arch": "ResNet"}
+    streamed = TRAIN | {"workers": 0, "auxiliary": False, "dataset": "set", "max_images": None}
+    settings = streamed if script is train_imagenet else SMALL
     with pytest.raises(
         UserError, match="all of the test images are near-duplicates of training images"
     ):

@@ -6,7 +6,7 @@ import torch
 
 import train_final
 from runtime.batches import Augmentation, InputSpec, TensorSplit
-from support import CPU, TRAIN, loaded, noise_images, npz, refusal
+from support import CPU, TRAIN_201, loaded, noise_images, npz, refusal
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 
@@ -56,7 +56,7 @@ def test_a_choice_can_be_forced_and_is_stored_and_used(monkeypatch):
     monkeypatch.setattr(
         TensorSplit, "batches", lambda *x: used.extend(one.mirrors for one in x[2:]) or batches(*x)
     )
-    own = TRAIN | {"arch": "ResNet", "dataset": signs([left_right]), "max_images": None}
+    own = TRAIN_201 | {"arch": "ResNet", "dataset": signs([left_right]), "max_images": None}
     train_final.train(**own, save="run")
     monkeypatch.setattr("loading.mirrors.measure", None)
     train_final.train(resume="run", epochs=2)

@@ -10,12 +10,12 @@ import pytest
 import checkpoints
 import experiment
 import utils
-from support import SEARCH, TRAIN, image_folder, save_noise, stored_splits, write_table
+from support import SEARCH, TRAIN_201, image_folder, save_noise, stored_splits, write_table
 from train_final import train
 from train_search import search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
-OWN = TRAIN | {"dataset": "set", "max_images": None}
+OWN = TRAIN_201 | {"dataset": "set", "max_images": None}
 BARE = {"dataset": "set", "epochs": 1, "device": "cpu"}
 
 
@@ -173,7 +173,9 @@ def test_groups_none_follows_its_data_and_no_other():
     assert not patients_on_both_sides("tuned")
 
 
-@pytest.mark.parametrize(("run", "toy"), [(train, OWN), (search, SEARCH | {"dataset": "set"})])
+@pytest.mark.parametrize(
+    ("run", "toy"), [(train, OWN | {"arch": "ResNet"}), (search, SEARCH | {"dataset": "set"})]
+)
 def test_splits_of_alone_keeps_new_images_with_their_groups(run, toy):
     def tested(folder):
         return {name.partition("_")[0] for name in stored_splits(folder)["test"]}

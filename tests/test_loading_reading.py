@@ -13,7 +13,17 @@ import train_final
 import train_imagenet
 import train_search
 from loading import catalogs, decoding, image_files, tree
-from support import SEARCH, TRAIN, image_folder, loaded, noise_images, npz, refusal, usable
+from support import (
+    SEARCH,
+    TRAIN,
+    TRAIN_201,
+    image_folder,
+    loaded,
+    noise_images,
+    npz,
+    refusal,
+    usable,
+)
 
 OWN_SETS = {  # how to make it, and the classes and shape it must give
     "grey": (lambda: image_folder("set", shape=(28, 28)), 2, (1, 28, 28)),
@@ -30,7 +40,8 @@ OWN_SETS = {  # how to make it, and the classes and shape it must give
 )
 def test_search_train_and_evaluate_on_own_data(name, space, request):
     make, classes, shape = OWN_SETS[name]
-    own = {"image_size": None, "max_images": None, "batch_size": 128, "layers": 3}
+    own = {"image_size": None, "max_images": None, "batch_size": 128}
+    own |= {"layers": 3} if space == "darts" else {}
     if make:
         own["dataset"] = make()
     else:
@@ -39,7 +50,9 @@ def test_search_train_and_evaluate_on_own_data(name, space, request):
     small = {"space": space, "generations": 1, "pop_size": 2, "nodes": 2}
     small["batch_size"] = 128 if classes == 300 else 2
     found = train_search.search(**usable(SEARCH | own | small), save="search")
-    trained = train_final.train(**TRAIN | own, arch="search", save="run")
+    trained = train_final.train(
+        **(TRAIN if space == "darts" else TRAIN_201) | own, arch="search", save="run"
+    )
     assert trained["genotype"] == found["genotype"]
     assert evaluate.evaluate(weights="run")["top1"] == trained["top1"]
     spec = torch.load("run/checkpoint.pt", weights_only=True)["spec"]
@@ -154,7 +167,9 @@ def test_strips_of_mixed_sizes_keep_their_whole_frame_also_in_predictions(script
         Path("set", "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(strip).save(f"set/{'ab'[n % 2]}/{n}.png")
     more = {"workers": 0, "auxiliary": False} if script is train_imagenet else {"arch": "ResNet"}
-    script.train(**TRAIN | {"dataset": "set"} | more, save="run")
+    script.train(
+        **(TRAIN if script is train_imagenet else TRAIN_201) | {"dataset": "set"} | more, save="run"
+    )
     spec = checkpoints.load("run").spec
     files = [image_files.prepared(str(path), spec) for path in Path("set").glob("*/*.png")]
     assert all(x[:, :, 0].min() > 150 for x in files)

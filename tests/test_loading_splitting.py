@@ -12,7 +12,7 @@ import train_final
 import train_search
 from support import (
     SEARCH,
-    TRAIN,
+    TRAIN_201,
     count_tested,
     image_folder,
     loaded,
@@ -25,7 +25,7 @@ from support import (
 )
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
-OWN = TRAIN | {"arch": "ResNet", "dataset": "set", "max_images": None}
+OWN = TRAIN_201 | {"arch": "ResNet", "dataset": "set", "max_images": None}
 
 
 def identities(split):

@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 import checkpoints
 import evaluate
 from support import (
-    TRAIN,
+    TRAIN_201,
     count_tested,
     image_folder,
     loaded_set,
@@ -20,7 +20,7 @@ from train_final import train
 from utils import UserError
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
-SMALL = TRAIN | {"arch": "ResNet", "dataset": "set", "max_images": None}
+SMALL = TRAIN_201 | {"arch": "ResNet", "dataset": "set", "max_images": None}
 
 
 class Wrapper(Dataset):

@@ -14,7 +14,17 @@ import genotypes
 import model_search
 import operations
 import train_search
-from support import ROOT, SEARCH, TRAIN, image_folder, usable, words, write_table_of_cells
+from support import (
+    ROOT,
+    SEARCH,
+    TRAIN,
+    TRAIN_201,
+    cell_of,
+    image_folder,
+    usable,
+    words,
+    write_table_of_cells,
+)
 from utils import read_json
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -74,9 +84,11 @@ def at_toy_size(script, arguments):
     """Later flags win. What the manual says stays, unless it needs a GPU, a download or time."""
     if "--gpu" in arguments:
         del arguments[(n := arguments.index("--gpu")) : n + 2]
-    training = TRAIN | {"max_images": 10}
+    training = (TRAIN if trains_darts(script, arguments) else TRAIN_201) | {"max_images": 10}
     if "my_images" in arguments:
         del training["dataset"]
+    if "--params" in arguments:
+        del training["init_channels"]
     if script == "train_search":
         return arguments + words(toy_search(arguments))
     if script == "train_imagenet":
@@ -95,7 +107,22 @@ def at_toy_size(script, arguments):
     # The DARTS space is slow even at toy size, and is tested elsewhere.
     preset = ["--preset", "fast"] if "fast" in arguments else []
     more += ["--space", "nb201"]
-    return [*arguments, *more, *words(toy_search(["--space", "nb201", *preset]))]
+    toy = toy_search(["--space", "nb201", *preset])
+    if name == "sweep_population":  # whose rows need an image for each individual, and more
+        toy = {k: x for k, x in toy.items() if k != "pop_size"} | {"max_images": 200}
+    if name == "ranking" and preset:
+        toy = {k: x for k, x in toy.items() if k not in ("pop_size", "generations")}
+    return [*arguments, *more, *words(toy)]
+
+
+def trains_darts(script, arguments):
+    """A comparison's baselines, and every other experiment here, have NAS-Bench-201's cells."""
+    if script in ("experiment", "train_search", "evaluate", "visualize", "nasbench"):
+        return False
+    for flag in "--arch", "--weights", "--resume":
+        if flag in arguments:
+            return not str(cell_of(arguments[arguments.index(flag) + 1])).startswith("|")
+    return True
 
 
 def toy_search(arguments):

@@ -28,7 +28,7 @@ def test_the_official_download_reads_as_nats_bench_does(shared):
         ):
             info = theirs.get_more_info(index, dataset, hp="200", is_random=False)
             wanted[column] = info[f"{column.split('_')[1]}-accuracy"]
-        assert ours.accuracies(theirs.arch(index)) == pytest.approx(wanted)
+        assert ours.row(theirs.arch(index)) == pytest.approx(wanted)
     assert "000001.pickle.pbz2 is missing" in refusal(nasbench.main, folder, theirs.arch(1))
 
 
@@ -48,9 +48,9 @@ def test_a_table_as_spreadsheets_save_it(text):
     Path("t.csv").write_bytes(text.format(CELL_201, OTHER_201).encode())
     assert "acc: 90.50 %, rank 2 of 2" in nasbench.Table("t.csv").report(genotypes.parse(CELL_201))
     nasbench.main(["t.csv", "--csv", "copy.csv"])
-    assert nasbench.Table("copy.csv").accuracy(OTHER_201, "acc") == 91.25
+    assert nasbench.Table("copy.csv").value(OTHER_201, "acc") == 91.25
     assert ",=" not in Path("copy.csv").read_text()
-    assert ("=1+1" in nasbench.Table("copy.csv").accuracies(CELL_201)) == ("=1+1" in text)
+    assert ("=1+1" in nasbench.Table("copy.csv").row(CELL_201)) == ("=1+1" in text)
 
 
 @pytest.mark.parametrize("name", ["NAS-Bench-201-v1_1-096897.pth", "NATS-tss.pickle.pbz2"])
@@ -83,4 +83,4 @@ def test_a_table_is_reported_and_changes_nothing(shared, capsys):
     row = next(line for line in table.read_text().splitlines() if line.startswith(cell))
     assert f"cifar10_valid: {float(row.split(',')[1]):.2f} %, rank" in capsys.readouterr().out
     with pytest.raises(ValueError, match="has no cifar11_test"):
-        nasbench.Table(table).accuracy(cell, "cifar11_test")
+        nasbench.Table(table).value(cell, "cifar11_test")

@@ -21,7 +21,7 @@ from train_search import search
 IMAGES = {"dataset": "shapes", "max_images": 40}
 SEARCH = IMAGES | {"generations": 1, "pop_size": 2, "init_channels": 2}
 NB201 = SEARCH | {"space": "nb201", "num_cells": 1}
-TRAIN = IMAGES | {"init_channels": 2, "layers": 3, "num_cells": 1, "epochs": 1, "batch_size": 20}
+TRAIN = IMAGES | {"init_channels": 2, "epochs": 1, "batch_size": 20}
 FINALISTS = {"finalists": 2, "finalist_steps": 1, "finalist_madds": 0.1}
 OWN = {"preset": "own", "finalists": 4, "finalist_steps": 2, "batch_size": 8, "max_madds": 1}
 SKELETON = {"arch": "PlainCNN", "stem": "standard", "head": "quarters", "views": True}
@@ -32,10 +32,10 @@ RUNS = {
     "fast": (search, NB201 | {"preset": "fast"}),
     "own": (search, IMAGES | OWN | {"objectives": "accuracy latency"}),
     "of_own": (train_final.train, IMAGES | {"arch": "own", "epochs": 1}),
-    "final": (train_final.train, TRAIN | {"keep": "best", "balance_classes": True}),
+    "final": (train_final.train, TRAIN | {"layers": 3, "keep": "best", "balance_classes": True}),
     "tuned": (train_final.train, IMAGES | {"weights": "final", "epochs": 1}),
-    "skeleton": (train_final.train, TRAIN | SKELETON),
-    "imagenet": (train_imagenet.train, TRAIN | {"image_size": 32, "workers": 0}),
+    "skeleton": (train_final.train, TRAIN | SKELETON | {"num_cells": 1}),
+    "imagenet": (train_imagenet.train, TRAIN | {"layers": 3, "image_size": 32, "workers": 0}),
 }
 
 

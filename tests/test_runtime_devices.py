@@ -8,7 +8,7 @@ import train_final
 import utils
 from backends import check
 from runtime import devices
-from support import CELL_201, CPU, TRAIN, refusal, words
+from support import CELL_201, CPU, TRAIN_201, refusal, words
 
 pytestmark = pytest.mark.usefixtures("_an_old_gpu")
 
@@ -20,7 +20,7 @@ def test_an_error_that_leaves_the_gpu_unusable_ends_with_one_line(monkeypatch, c
     monkeypatch.setattr(check, "fault", lambda *_: None)
     monkeypatch.setattr(stand_ins.Graph, "__enter__", fail)
     monkeypatch.setattr(torch.cuda, "synchronize", fail)
-    message = refusal(train_final.main, *words(TRAIN | {"arch": CELL_201}))
+    message = refusal(train_final.main, *words(TRAIN_201 | {"arch": CELL_201}))
     assert "illegal memory access" in message and "--backend plain" in message
     assert "going on" not in capsys.readouterr().out
 

@@ -10,11 +10,11 @@ import genotypes
 import model
 import train_final
 import train_search
-from backends import check
+from backends import check, recheck
 from runtime import evaluation, intervals
 from runtime.backend import Backend
 from stand_ins import Graph
-from support import CELL_201, SEARCH, TRAIN, refusal, words
+from support import CELL_201, SEARCH, TRAIN_201, refusal, words
 
 pytestmark = pytest.mark.usefixtures("_an_old_gpu")
 
@@ -35,8 +35,11 @@ def test_a_test_pass_that_will_not_fit_fails_within_the_first_steps(script, monk
         return right(self, *inputs)
 
     monkeypatch.setattr(check, "fault", lambda *_: None)
+    monkeypatch.setattr(recheck, "fault", lambda *_: None)
     monkeypatch.setattr(Backend, "forward", forward)
-    settings = SEARCH | {"bn": "batch"} if script is train_search else TRAIN | {"arch": CELL_201}
+    settings = (
+        SEARCH | {"bn": "batch"} if script is train_search else TRAIN_201 | {"arch": CELL_201}
+    )
     assert "--eval_batch_size" in refusal(
         script.main, *words(settings | {"max_images": 400, "batch_size": 10})
     )
@@ -52,7 +55,7 @@ def test_an_interval_is_wilsons(right, count):
 
 @pytest.mark.usefixtures("_unchecked")
 def test_every_test_accuracy_comes_with_its_interval(capsys):
-    result = train_final.train(**TRAIN, arch="ResNet", save="run")
+    result = train_final.train(**TRAIN_201, arch="ResNet", save="run")
     words = "(95 % interval {:.1f} to {:.1f})".format(*result["top1_interval"])
     assert words in capsys.readouterr().out
     evaluate.main(["--weights", "run"])

@@ -92,7 +92,7 @@ def test_a_resumed_search_refuses_a_change_that_it_would_ignore():
         ({"preset": "fast", "algo": "surrogate"}, 2, 30),
         ({"preset": "fast", "algo": "surrogate", "pop_size": 7}, 7, 30),
         ({"preset": "fast", "algo": "regularized"}, 20, 1000),
-        ({"preset": "fast", "max_queries": 9}, 50, 900),
+        ({"preset": "fast", "max_queries": 9}, 50, 9000),
         ({"algo": "surrogate"}, 10, 50),
         ({"algo": "regularized"}, 20, 50),
         ({"preset": "demo", "algo": "regularized"}, 6, 4),

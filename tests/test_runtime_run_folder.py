@@ -154,6 +154,6 @@ def test_trouble_stops_with_advice_and_the_checkpoint_resumes(trouble, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(train_search.Supernet, "train", train)
         message = refusal(main, *words(SEARCH), "--save", "cut")
-    assert trouble in message and ("--resume cut" in message) == (trouble != "diverged")
-    main(["--resume", "cut"])
+    assert trouble in message and ("resume='cut'" in message) == (trouble != "diverged")
+    main(["--resume", "cut", "--without_own_code"])
     assert populations("cut") == populations(search(**SEARCH, save="whole")["folder"])

@@ -18,7 +18,17 @@ from runtime.members import Member
 from runtime.training import Learner
 from search_extras import shortlist
 from search_extras.trials import Trials
-from support import DARTS_SEARCH, SEARCH, TRAIN, finish, populations, refusal, start, usable, words
+from support import (
+    DARTS_SEARCH,
+    SEARCH,
+    TRAIN_201,
+    finish,
+    populations,
+    refusal,
+    start,
+    usable,
+    words,
+)
 from train_search import main, search
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -49,7 +59,7 @@ def test_test_labels_change_no_finalist_winner_or_kept_epoch():
     for n in 0, 1:
         np.savez(f"{n}.npz", x_train=x[0], y_train=y, x_test=x[1], y_test=np.roll(y, n))
         search(**FINALISTS | {"dataset": f"{n}.npz"}, save=f"search{n}")
-        settings = TRAIN | {"dataset": f"{n}.npz", "epochs": 4, "keep": "best"}
+        settings = TRAIN_201 | {"dataset": f"{n}.npz", "epochs": 4, "keep": "best"}
         trained = train_final.train(**settings, arch=f"search{n}")
         outcomes.append((result(f"search{n}"), trained["epoch"], trained["top1"]))
     assert outcomes[0][:2] == outcomes[1][:2] and outcomes[0][2] == 100 - outcomes[1][2]

@@ -21,6 +21,7 @@ from runtime.run_files import read_history
 from support import (
     CELL_201,
     TRAIN,
+    TRAIN_201,
     finish,
     image_folder,
     load_data,
@@ -35,7 +36,7 @@ from train_final import TrainFlags, train
 from train_imagenet import ImageNetFlags
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
-SMALL = TRAIN | {"arch": CELL_201, "max_images": None}
+SMALL = TRAIN_201 | {"arch": CELL_201, "max_images": None}
 
 
 def test_keep_best_keeps_the_epoch_that_validates_best_and_resumes_from_the_last(monkeypatch):
@@ -193,7 +194,7 @@ def test_two_processes_train_survive_a_kill_and_count_each_image_once(shared):
 
 
 def test_two_processes_learn():
-    settings = TRAIN | {"dataset": image_folder("images", count=40), "max_images": 80}
+    settings = TRAIN_201 | {"dataset": image_folder("images", count=40), "max_images": 80}
     settings |= {"arch": CELL_201, "init_channels": 4, "epochs": 10, "batch_size": 16}
     finish(start("train_final.py", *words(settings), "--save", "run", processes=2))
     assert min(line["loss"] for line in read_history(Path("run"))) < 0.35  # ln 2 is chance
@@ -233,6 +234,6 @@ def test_a_resumed_run_keeps_its_precision(precision, monkeypatch):
 
     right = train_final.Trainer.train_epoch
     monkeypatch.setattr(train_final.Trainer, "train_epoch", train_epoch)
-    train_final.train(**TRAIN, arch=CELL_201, precision=precision, backend="plain", save="run")
+    train_final.train(**TRAIN_201, arch=CELL_201, precision=precision, backend="plain", save="run")
     train_final.train(resume="run", epochs=2)
     assert used == 2 * [torch.float32 if precision == "auto" else torch.bfloat16]

@@ -67,11 +67,27 @@ def test_a_survivor_is_not_its_own_neighbour(monkeypatch):
     a, b, c = {1, 2}, {2, 3}, {4, 5}
     assert novelty.novelty([a, b], [a, c], k=1).tolist() == pytest.approx([0, 2 / 3])
     assert novelty.novelty([a, b], [a, c], 1, survivors=1).tolist() == pytest.approx([2 / 3, 2 / 3])
-    assert novelty.novelty([a, a], [a, c], 9, survivors=1).tolist() == pytest.approx([1 / 2, 1 / 3])
+    assert novelty.novelty([a, a], [a, c], 9, survivors=1).tolist() == pytest.approx([1 / 2, 1 / 2])
+    twice = novelty.novelty([a, a], [a, c], 9, survivors=1, count_twice=True)
+    assert twice.tolist() == pytest.approx([1 / 2, 1 / 3])
+    assert novelty.novelty([a, a, b], [a, c], 1, survivors=2).tolist()[:2] == [0, 0]  # twins
     settings = {"fitness": dilated, "algo": "nevonas", "knn": 1, "generations": 2, "pop_size": 4}
     first, second = populations(search(**settings, mutate_rate=1)["folder"])
     survivors = [m for m in second if m["genotype"] in {old["genotype"] for old in first}]
     assert survivors and all(member["novelty"] > 0 for member in survivors)
+
+
+def test_an_offsprings_novelty_does_not_depend_on_whether_its_parents_are_scored_again():
+    def offspring(**more):
+        settings = {"algo": "nevonas", "space": "nb201", "fitness": noise, "generations": 2} | more
+        first, second = populations(search(**settings)["folder"])
+        parents = {member["genotype"] for member in first}
+        return {m["genotype"]: m["novelty"] for m in second if m["genotype"] not in parents}
+
+    ours, authors = offspring(), offspring(stale_survivors=True)
+    assert (both := ours.keys() & authors) and all(ours[x] == authors[x] for x in both)
+    twice = offspring(count_parents_twice=True)
+    assert any(twice[cell] < ours[cell] for cell in twice.keys() & ours)
 
 
 def scorer(device=CPU, **settings):
@@ -116,7 +132,7 @@ def test_a_search_writes_its_folder_and_says_what_to_do_next(algo, space, capsys
         )
     )
     result, last = json.loads(Path("run/result.json").read_text()), populations("run")[-1]
-    assert result["format"] == 3 and len(last) == 3
+    assert result["format"] == 4 and len(last) == 3
     assert result["fitness"] == max(member["fitness"] for member in last)
     assert ("front" in result) == ("novelty" in last[0]) == (algo == "nevonas")
     assert torch.load("run/checkpoint.pt", weights_only=True)["history"][-1]["generation"] == 2
@@ -233,7 +249,8 @@ def test_mixed_precision(precision):
     assert mixed.score(genes(2)) == pytest.approx(exact.score(genes(2)), abs=3)
     assert dtypes == {getattr(torch, precision)}
     assert mixed.learner.scaler.is_enabled() == (precision == "float16")
-    assert scorer(precision=precision, no_amp=True).backend.options.dtype == torch.float32
+    with pytest.raises(ValueError, match="--no_amp contradicts"):
+        scorer(precision=precision, no_amp=True)
 
 
 def test_loss_scaling_skips_a_step_that_overflows():

@@ -12,6 +12,7 @@ from runtime.training import Learner
 from support import (
     SEARCH,
     TRAIN,
+    TRAIN_201,
     image_folder,
     refusal,
     words,
@@ -50,7 +51,7 @@ def test_running_out_of_memory_names_the_flag_at_fault(failing, flag, monkeypatc
     assert flag in message and ("--accumulate" in message) == (flag == "--accumulate")
 
 
-SMALL = TRAIN | {"arch": "ResNet", "dataset": "set", "max_images": None}
+SMALL = TRAIN_201 | {"arch": "ResNet", "dataset": "set", "max_images": None}
 
 
 def test_a_run_leaves_the_callers_generator_alone():
@@ -71,5 +72,5 @@ def test_cudnn_is_deterministic_during_a_run_and_the_callers_again_after_it(monk
     monkeypatch.setattr(cudnn, "benchmark", True)
     monkeypatch.setattr(Learner, "update", update)
     train_search.search(**SEARCH)
-    train_final.train(**TRAIN, arch="ResNet")
+    train_final.train(**TRAIN_201, arch="ResNet")
     assert seen == {(True, False)} and (cudnn.deterministic, cudnn.benchmark) == (False, True)

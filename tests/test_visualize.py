@@ -14,13 +14,13 @@ import visualize
 from support import (
     CELL_201,
     SEARCH,
-    TRAIN,
+    TRAIN_201,
     words,
 )
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
 TOY = words(SEARCH | {"generations": 1, "max_images": 20})
-TRAINING = ["--train", shlex.join(words(TRAIN | {"max_images": 10}))]
+TRAINING = ["--train", shlex.join(words(TRAIN_201 | {"max_images": 10}))]
 
 
 @pytest.mark.pictures

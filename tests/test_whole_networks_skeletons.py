@@ -17,7 +17,7 @@ import train_final
 import utils
 from runtime.backend import BackendOptions
 from stand_ins import Graph, pretend_cuda
-from support import CELL_201, CPU, TRAIN, refusal, weights
+from support import CELL_201, CPU, TRAIN_201, refusal, weights
 from whole_networks import muon, recipe, skeletons
 
 pytestmark = pytest.mark.usefixtures("_unchecked")
@@ -88,7 +88,12 @@ def test_two_steps_of_muon_by_hand(second):
 
 
 def test_the_recipe_is_recorded_and_replayed(monkeypatch):
-    settings = TRAIN | {"arch": "PlainCNN", "batch_size": 8, "stem": "standard", "head": "quarters"}
+    settings = TRAIN_201 | {
+        "arch": "PlainCNN",
+        "batch_size": 8,
+        "stem": "standard",
+        "head": "quarters",
+    }
     train_final.train(**settings, backend="plain", save="plain")
     pretend_cuda(monkeypatch)
     train_final.train(**settings, save="replayed")
@@ -120,11 +125,13 @@ def test_quarters_are_adaptive_pooling():
 
 
 def test_a_stem_stays_as_it_was_fitted_and_views_need_a_safe_mirroring():
-    settings = TRAIN | {"arch": "PlainCNN", "stem": "white", "views": True}
+    settings = TRAIN_201 | {"arch": "PlainCNN", "stem": "white", "views": True}
     two = train_final.train(**settings, save="two")
-    one = train_final.train(**settings | {"epochs": 2}, no_flip=True, save="one")
+    with pytest.raises(ValueError, match="--views would have no effect"):
+        train_final.train(**settings, no_flip=True)
+    one = train_final.train(**TRAIN_201 | {"epochs": 2}, arch="two", no_flip=True, save="one")
     assert two["madds"] == 2 * one["madds"]
-    train_final.train(**TRAIN | {"max_images": 30}, weights="two", save="tuned")
+    train_final.train(**TRAIN_201 | {"max_images": 30}, weights="two", save="tuned")
     filters = [weights(name)["layers.0.conv.weight"] for name in ("one", "two", "tuned")]
     assert filters[0].equal(filters[1]) and filters[0].equal(filters[2])
     assert filters[0][:12].equal(-filters[0][12:])

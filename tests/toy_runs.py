@@ -12,7 +12,7 @@ import torch
 import train_final
 import train_search
 from runtime.run_files import read_history
-from support import CELL_201, SEARCH, TRAIN, dilated, noise
+from support import CELL_201, SEARCH, TRAIN_201, dilated, noise
 
 RECORD = Path(__file__).parent / "data/toy_runs.json"
 IMAGES = {"dataset": "shapes", "max_images": 40, "image_size": 8, "device": "cpu"}
@@ -24,6 +24,8 @@ FUNCTION = {"space": "nb201", "fitness": noise, "device": "cpu"}
 RUNS = {
     "evnas": DARTS | {"pop_size": 3, "generations": 2},
     "nevonas": SUPERNET | {"algo": "nevonas", "generations": 3, "accumulate": 2},
+    "nevonas of 0.5": SUPERNET
+    | {"algo": "nevonas", "generations": 3, "accumulate": 2, "count_parents_twice": True},
     "stale": SUPERNET | {"algo": "nevonas", "stale_survivors": True, "bn": "running"},
     "random": SUPERNET | {"algo": "random", "decode": "none", "start_from": CELL_201},
     "authors": SUPERNET | {"preset": "authors", "algo": "nevonas"},
@@ -34,9 +36,9 @@ RUNS = {
     "functions": {"objectives": [noise, dilated], "pop_size": 4, "generations": 3, "device": "cpu"},
     "own": OWN | {"finalists": 4},
     "own front": OWN | {"finalists": 10, "objectives": "accuracy params"},
-    "final": TRAIN | {"arch": CELL_201, "epochs": 3, "keep": "best", "balance_classes": True},
-    "parts": TRAIN | {"arch": "ResNet", "epochs": 2, "accumulate": 2, "cutout": True},
-    "plain cnn": TRAIN | {"arch": "PlainCNN", "epochs": 2, "stem": "white", "views": True},
+    "final": TRAIN_201 | {"arch": CELL_201, "epochs": 3, "keep": "best", "balance_classes": True},
+    "parts": TRAIN_201 | {"arch": "ResNet", "epochs": 2, "accumulate": 2, "cutout": True},
+    "plain cnn": TRAIN_201 | {"arch": "PlainCNN", "epochs": 2, "stem": "white", "views": True},
 }
 
 

@@ -20,9 +20,10 @@ from whole_networks import muon, skeletons
 
 
 def current() -> dict[str, str]:
-    edit_detection.digest.cache_clear()
-    things: list[Any] = [Learner, Supernet.loss, Trainer.loss, Trainer.cross_entropy, muon.turn]
-    things.append(inspect.unwrap(model_search.calibrate))
+    # A method is hashed with the other methods that it calls, so it needs an instance.
+    things: list[Any] = [object.__new__(Learner).step]
+    things += [object.__new__(Supernet).loss, object.__new__(Trainer).loss]
+    things += [muon.turn, model_search.calibrate]
     for module in operations, model_search, model, skeletons, probes:
         classes = (x for x in vars(module).values() if inspect.getmodule(x) is module)
         things += [x for x in classes if isinstance(x, type) and issubclass(x, nn.Module)]

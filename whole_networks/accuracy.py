@@ -15,7 +15,7 @@ from runtime import devices
 from runtime.batches import TensorSplit
 from runtime.datasets import Data
 from runtime.fitness import Fitness
-from runtime.members import COSTS, Member
+from runtime.members import Member
 from runtime.presets import Settings
 from runtime.run_folder import RunFolder
 from search_extras import judging
@@ -24,6 +24,7 @@ from whole_networks import recipe
 from whole_networks.designs import Designs, shape_at
 
 _TIED_NETWORKS = 8  # the search ends when so many in a row cannot be told from the best
+_PATIENCE = 200  # it has stalled after so many generations in a row without a new network
 _WARM_UP_STAGES = 2  # of a short training's schedule
 # The last round: the default network and the best train again, for longer and with new seeds.
 DUEL = judging.Round(length=2, seeds=[1, 2], share=0)
@@ -78,9 +79,10 @@ class TrainedAccuracy(Fitness):
             self.space, gene_shape=designs.gene_shape, derive=lambda x: designs.read(x).cell
         )
         self.default = designs.member(designs.default)
-        self.first_designs = designs.first_population(any(x in COSTS for x in flags.objectives))
+        self.first_designs = designs.first_population(flags.trades_off_cost)
         self.most_networks = flags.max_queries or flags.finalists
         self._by_design: dict[str, Member] = {}  # in the order in which they were trained
+        self._idle_generations = 0  # since the last new network
         self._started, self._earlier_seconds = started, 0.0
 
     @property
@@ -88,11 +90,11 @@ class TrainedAccuracy(Fitness):
         return list(self._by_design.values())
 
     def score(self, genes: np.ndarray) -> np.ndarray:
-        members = []
+        members, self._idle_generations = [], self._idle_generations + 1
         for design in map(self.designs.read, genes):
             members.append(member := self.designs.member(design))
             if member not in self.trained:
-                self._by_design[str(design)] = member
+                self._by_design[str(design)], self._idle_generations = member, 0
         self._train_all()
         return np.array([member["fitness"] for member in members])
 
@@ -134,7 +136,20 @@ class TrainedAccuracy(Fitness):
         if not self.trained:  # the first generation always runs
             return False
         has_time = self.has_time_for(self.flags.pop_size + self.duel_trainings(), history)
-        return not has_time or len(self.trained) >= self.most_networks or self.all_are_tied()
+        is_decided = self.all_are_tied() and not self.flags.max_queries  # which is spent in full
+        is_spent = len(self.trained) >= self.most_networks
+        return not has_time or is_spent or is_decided or self._idle_generations >= _PATIENCE
+
+    def shortfall(self) -> str | None:
+        if not self.flags.max_queries or len(self.trained) >= self.most_networks:
+            return None
+        trained = (
+            f"the search trained only {len(self.trained)} of --max_queries {self.most_networks}"
+        )
+        if self._idle_generations >= _PATIENCE:
+            return f"{trained}: it has stalled. To meet more networks, widen any size limit"
+        limit = "--minutes" if self.flags.minutes else "--generations"
+        return f"{trained}, because {limit} ended it: resume with more"
 
     def budget_spent(self) -> str:
         limit = "" if self.flags.minutes else f" of at most {self.most_networks}"
@@ -178,10 +193,17 @@ class TrainedAccuracy(Fitness):
             "networks": {text: member.figures for text, member in self._by_design.items()},
             "trainings": self.trials.outcomes,
             "seconds": self._seconds(),
+            "idle_generations": self._idle_generations,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.trials.outcomes, self._earlier_seconds = state["trainings"], state["seconds"]
+        self._idle_generations = state.get("idle_generations", 0)
+        if 0 < (self.flags.max_queries or 0) < len(state["networks"]):
+            raise utils.UserError(
+                f"--max_queries {self.flags.max_queries} contradicts this run, which has trained "
+                f"{len(state['networks'])} networks already"
+            )
         for text, figures in state["networks"].items():
             self._by_design[text] = self.designs.member(self.designs.parsed(text))
             self._by_design[text].figures |= figures

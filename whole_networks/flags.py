@@ -56,6 +56,14 @@ class SkeletonFlags(TrainFlags):
         describes="network",
     )
 
+    def unused(self) -> dict[str, str]:
+        reasons = super().unused()
+        if self.skeleton == "papers":
+            reasons |= dict.fromkeys(["stem", "head", "views"], "--skeleton is papers")
+        elif self.no_flip or (self.mirror and "left-right" not in self.mirror):
+            reasons["views"] = "training does not use the left-right flip"
+        return reasons
+
     def blueprint(self) -> Blueprint:
         around = {name: getattr(self, name) for name in AROUND_THE_CELLS}
         return replace(super().blueprint(), **around)

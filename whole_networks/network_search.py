@@ -13,7 +13,7 @@ from runtime.run_folder import RunFolder
 from runtime.search_state import Search
 from runtime.selection import Selection
 from search_extras import algorithms, judging, measures
-from utils import UserError, say
+from utils import DeadEnd, say
 from whole_networks import recipe
 from whole_networks.accuracy import DUEL, TrainedAccuracy
 
@@ -45,11 +45,17 @@ class NetworkSelection(Selection):
         ranked = sorted(self.fitness.trained, key=lambda member: -member["fitness"])
         allowed = [member for member in ranked if not member.ruled_out]
         if not allowed:
-            raise UserError("every network of this search is ruled out: raise --finalists")
+            budget = "--max_queries" if run.flags.max_queries else "--finalists"
+            raise DeadEnd(
+                "every network of this search is ruled out, because your function returned -inf "
+                f"for it. Resume with a higher {budget}, or start anew with a looser function"
+            )
         winner, verdict = self._winner(run, allowed[0])
-        result = stored(winner)
-        if len(run.objectives) > 1:
-            result["front"] = list(map(stored, self._front_of(run, allowed)))
+        front = self._front_of(run, allowed) if len(run.objectives) > 1 else []
+        if set(run.objectives) - {"fitness", "novelty"} and winner not in front:
+            winner = _replacement_on_front(run, winner, front)
+            verdict += " A network of the front is as accurate and costs less, so it wins instead."
+        result = stored(winner) | ({"front": list(map(stored, front))} if front else {})
         finalists = [winner, *(member for member in ranked if member is not winner)]
         return result | {"finalists": list(map(stored, finalists)), "verdict": verdict}
 
@@ -92,6 +98,12 @@ class NetworkSelection(Selection):
             say(f"\nThe front:\n{table(front, list(columns), _in_words)}")
             member_n = utils.quoted(f"{run.folder.path}:N")
             say(f"To train its network number N, use --arch {member_n}.")
+
+
+def _replacement_on_front(run: Search, member: Member, front: list[Member]) -> Member:
+    """Return the most accurate network of the front that is as good as this in every objective."""
+    is_as_good = (run.scores(front) >= run.scores([member])).all(1)
+    return front[int(is_as_good.argmax())]
 
 
 def _in_words(member: Member) -> str:
