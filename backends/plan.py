@@ -221,11 +221,17 @@ def is_standard(net: Any, plans: dict[nn.Module, Plan]) -> bool:
     return all(preprocesses(op) or _mixed_kind(op) == "halving" for op in inputs)
 
 
+def members_of(module: nn.Module) -> list[Any]:
+    """Return a supernet cell's edges, or an edge's operations."""
+    members: Any = module.get_submodule("_ops")
+    return list(members)
+
+
 def _mixes_as_known(cell: MixedNodes) -> bool:
     skipped = [x for x in cell.modules() if isinstance(x, MixedOp | operations.Zero)]
     if sum(isinstance(x, MixedOp) for x in skipped) != len(cell.edges):
         return False
-    if any(type(edge) is not MixedOp for edge in cell._ops) or "operations" in vars(cell):
+    if any(type(edge) is not MixedOp for edge in members_of(cell)) or "operations" in vars(cell):
         return False
     own = all(getattr(type(cell), x) is vars(MixedNodes).get(x) for x in ("mix", "operations"))
     is_known = edit_detection.is_known(MixedNodes) and all(map(edit_detection.is_intact, skipped))

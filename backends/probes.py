@@ -77,9 +77,10 @@ def of(
 
 def _with_replaced(cell: Any, replacements: dict[nn.Module, nn.Module]) -> Any:
     """Return a cell's edges alone, with the same weights but some other operations."""
-    edges = [MixedOp(replacements.get(op, op) for op in edge._ops) for edge in cell._ops]
+    edges = map(plan.members_of, plan.members_of(cell))
+    mixed = (MixedOp(replacements.get(op, op) for op in ops) for ops in edges)
     nodes = MixedNodes([], cell.edges, 0, cell.reduction)
-    nodes._ops = nn.ModuleList(edges)
+    nodes.add_module("_ops", nn.ModuleList(mixed))
     return nodes
 
 
@@ -87,7 +88,8 @@ def _parts(net: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
     for cell, its in plan.plans(net).items():
         edited = (op for op in its.ops if not can_run_twice(op.module))
         pruned = _with_replaced(cell, {op.module: Nothing(its.stride(op.source)) for op in edited})
-        yield pruned, (len(pruned._ops), len(pruned._ops[0]._ops))
+        edges = plan.members_of(cell)
+        yield pruned, (len(edges), len(plan.members_of(edges[0])))
     for module in net.modules():
         alone = plan.kind(module) != "other" or type(module) in (nn.BatchNorm2d, nn.AvgPool2d)
         if (alone or plan.is_block(module)) and can_run_twice(module):

@@ -107,6 +107,11 @@ def whole_run(run, settings, fallbacks=0):
     yield "differences after a resume", unlike, 1
 
 
+class Smooth(nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
 class Unrecordable(nn.Module):
     def forward(self, x):
         return x * (x.abs().max().item() >= 0)
@@ -180,6 +185,9 @@ def steps(setup, timings):
     yield "--bn batch", searching(nb201 | {"bn": "batch"})
     yield "--no_amp, --bn running", searching(nb201 | {"no_amp": True, "bn": "running"})
     yield "a user's operation", partial(with_operation, nn.Tanh, nb201)
+    if records:
+        asked = nb201 | {"backend": "record_edits"}
+        yield "a user's operation, recorded", partial(with_operation, Smooth, asked)
     yield "DARTS, 24 channels, 31x45", net("darts", 24, 3, (31, 45))
     yield "NAS-Bench-201, 40 channels, 28x28", net("nb201", 40, 1, (28, 28))
     if device.type == "cpu" or torch.cuda.device_count() > 1:

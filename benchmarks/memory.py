@@ -135,6 +135,8 @@ def trace(command, precision="bfloat16", capability=(8, 6)):
         "backends.choose": choose,
         "backends.edit_detection.is_known": lambda thing: True,  # in spite of these stand-ins
         "backends.Cuda.replayed": lambda self, function: traced(function),
+        "backends.Cuda.step_of": lambda self, learner, memory_probe: traced(learner.step),
+        "backends.Cuda._addresses": lambda self: [],  # fake tensors have none
         "backends.fused.fused_kernels": NoKernels(),
         "runtime.training.Learner.steps": staticmethod(steps),
         "runtime.training.Learner.batches": one_batch,

@@ -218,12 +218,19 @@ def plain_training(setup, kind, batch_size, compiled=False):
 
 
 def our_epoch(setup, kind, batch_size, **settings):
-    """Return a function that runs one epoch of the scripts' own loop, with augmentation."""
+    """Return a function that runs a short epoch of the scripts' own loop, with augmentation.
+
+    It leaves out the check with which an epoch begins. A real epoch has hundreds of steps, and
+    docs/measurements.md gives the check's share of one.
+    """
     images, settings = setup.steps_for(kind) * batch_size, settings | {"batch_size": batch_size}
     if kind in SPACES:
-        return partial(setup.fitness(kind, images, 2, **settings).train, individuals(kind, 2), 0)
+        supernet = setup.fitness(kind, images, 2, **settings)
+        supernet.learner.checks_each_epoch = False
+        return partial(supernet.train, individuals(kind, 2), 0)
     flags = replace(setup.final_flags(kind), **settings)
     run = train_final.Trainer(flags, setup.data(images), setup.device)
+    run.learner.checks_each_epoch = False
     return partial(run.train_epoch, flags.epochs // 2)
 
 

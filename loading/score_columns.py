@@ -17,7 +17,9 @@ _WORDS: dict[Kind, str] = {
     "cost": """cost time runtime duration s sec secs seconds ms minutes hours latency flops mflops
         gflops macs madds params parameters size memory mb gb energy""",
 }
-_SPREADS = {"std", "stdev", "sd", "var", "variance", "rank", "gap", "drop", "diff", "delta"}
+# These make another quantity of a word above, as in acc_std, size_reduction or images_per_s.
+_DERIVED = set("std stdev sd var variance rank gap drop diff delta reduction saved neg".split())
+_RATE = re.compile(r"(per|/)[\W_]*(s|sec|second|ms|minute|hour)(?![a-z])|throughput|speed")
 _VALIDATION = {"val", "valid", "validation"}
 # NAS-Bench-201's names for accuracies: a data set, a split, and perhaps the number of epochs.
 _DATA_SET_AND_SPLIT = re.compile(r".+[\W_](val|valid|validation|test|train)([\W_]\d+(ep|epochs)?)?")
@@ -38,7 +40,7 @@ def kind(name: str) -> Kind:
         kinds.discard("score")
     if "error" in kinds:
         kinds.discard("cost")
-    if words & _SPREADS or len(kinds) > 1:
+    if words & _DERIVED or _RATE.search(name) or len(kinds) > 1:
         return "unclear"
     if kinds:
         return kinds.pop()

@@ -152,6 +152,19 @@ def as_graph(function):
     return call
 
 
+class Unrecorded:
+    """Takes the place of backends.replay.Replayed."""
+
+    def __init__(self, function, failed):
+        self.call = as_graph(function)
+
+    def __call__(self, *inputs):
+        return self.call(*inputs)
+
+    def forget(self):
+        pass
+
+
 @contextlib.contextmanager
 def install():
     """Within this, every run takes the CUDA back end on this device."""
@@ -175,6 +188,6 @@ def install():
     devices.choose_device, pool.can_fork = lambda *_: GPU, lambda: False
     backends.fastest = lambda device: backends.Cuda
     backends.Cuda.step_of, backends.Cuda.calls_to_replay = step_of, 1
-    backends.Cuda.replayed = lambda backend, function: as_graph(function)
+    backends.replay.Replayed = Unrecorded
     with Mode():
         yield

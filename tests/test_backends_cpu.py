@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import nn
 
-import backends
 import genotypes
 import model
 import model_search
@@ -111,7 +110,7 @@ def test_any_nodes_and_operations(seed, device, monkeypatch):
     if device == "cpu":
         return assert_like_plain(net, torch.randn(4, 3, 12, 12), 3 * torch.rand(space.gene_shape))
     pretend_cuda(monkeypatch)
-    monkeypatch.setattr(Cuda, "replayed", backends.FastBackend.replayed)
+    monkeypatch.setattr(Cuda, "records", lambda backend: False)
     assert (
         check.fault(Cuda, net, BackendOptions(CPU, (3, 8, 8), gene_shape=space.gene_shape)) is None
     )

@@ -210,7 +210,7 @@ def test_the_fast_paths_dispatch_far_fewer_operations_than_the_modules(fused, sp
     for name in "halves", "node", "node_201":
         monkeypatch.setattr(fused.fused_kernels, name, kernel)
     monkeypatch.setattr(backends.check, "fault", lambda *_: None)
-    monkeypatch.setattr(Cuda, "replayed", backends.FastBackend.replayed)
+    monkeypatch.setattr(Cuda, "records", lambda backend: False)
     (scoring, training), (plain_scoring, plain_training) = map(dispatched, ["auto", "plain"])
     assert kernel.launches and scoring + kernel.launches < plain_scoring / 8
     assert training < 0.6 * plain_training
@@ -245,7 +245,7 @@ RUNS = {
 
 def eagerly(run, settings, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Cuda, "replayed", backends.FastBackend.replayed)
+        patch.setattr(Cuda, "records", lambda backend: False)
         return run(**settings, save="eager")["folder"]
 
 
@@ -382,6 +382,7 @@ def test_a_recording_that_fails_after_the_check_goes_on_eagerly(monkeypatch, cap
         right(*arguments).item()
 
     monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", clip)
+    monkeypatch.setattr(backends.edit_detection, "is_known", lambda thing: True)  # so it is tried
     for precision in "float32", "float16":
         settings = TRAIN_201 | {"arch": CELL_201, "grad_clip": 5, "precision": precision}
         folder = train_final.train(**settings)["folder"]

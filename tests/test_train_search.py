@@ -79,7 +79,8 @@ def test_a_survivor_is_not_its_own_neighbour(monkeypatch):
 
 def test_an_offsprings_novelty_does_not_depend_on_whether_its_parents_are_scored_again():
     def offspring(**more):
-        settings = {"algo": "nevonas", "space": "nb201", "fitness": noise, "generations": 2} | more
+        settings = {"algo": "nevonas", "space": "nb201", "generations": 2} | more
+        settings["fitness"] = lambda cell: cell.ops.count("nor_conv_3x3")
         first, second = populations(search(**settings)["folder"])
         parents = {member["genotype"] for member in first}
         return {m["genotype"]: m["novelty"] for m in second if m["genotype"] not in parents}
