@@ -61,6 +61,8 @@ def lookups(thing: Any) -> list[Lookup]:
 def _add_methods(kind: type, name: str, found: dict[tuple[int, str], Lookup]) -> None:
     """Add every base's method of this name, since `super()` may reach it."""
     for base in kind.__mro__[:-1]:
+        if base is nn.Module and name not in _ENTRIES and not name.startswith("_"):
+            continue  # such as `to`, which a pass calls only on tensors
         if callable((lookup := Lookup(base, vars(base), name)).function):
             _add(lookup, kind, found)
 

@@ -154,14 +154,14 @@ def others_in_session(leader):
     return found
 
 
-OWN = "--preset own --dataset shapes --max_images 100 --no_flip --max_madds 0.5 --finalist_steps 100000"
+OWN = "--preset own --dataset shapes --max_images 100 --no_flip --max_madds 0.5"
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="it forks")
 @pytest.mark.parametrize("signal", [9, 15])
 @pytest.mark.parametrize("script", ["train_search.py", "train_imagenet.py"])
 def test_workers_end_with_their_parent(script, signal):
-    flags = OWN.split()
+    flags = [*OWN.split(), "--finalist_steps", 100_000]
     if script == "train_imagenet.py":
         flags = words(
             TRAIN | {"dataset": image_folder("set"), "epochs": 9999, "workers": 2, "no_flip": True}
