@@ -95,7 +95,7 @@ def takes_batch_norm(x: Tensor, bn: Any) -> bool:
 def require(condition: bool, x: Tensor) -> None:
     """C checks no bounds, so layers that do not fit each other must fail before it is called."""
     if not condition:
-        raise RuntimeError(f"a layer's weights or output do not fit its input, {tuple(x.shape)}")
+        raise RuntimeError(f"a tensor of the shape {tuple(x.shape)} does not fit its layer")
 
 
 def is_map(y: Tensor, x: Tensor, stride: int = 1) -> bool:
@@ -149,6 +149,9 @@ class Separable:
         self.taps = self.weight[:, 0].permute(1, 2, 0).contiguous()  # (k, k, C)
         self.window = depthwise.kernel_size[0], depthwise.stride[0], depthwise.dilation[0]
         self.matrix = pointwise.flatten(1).T.contiguous().to(dtype)  # (C_in, C_out)
+        k, self.channels = self.window[0], depthwise.groups
+        require(self.taps.shape == (k, k, self.channels), self.weight)
+        require(self.matrix.shape == (self.channels, self.channels), pointwise)
 
     def __call__(self, x: Tensor, bias: Tensor | None = None, into: Tensor | None = None) -> Tensor:
         """Compute it by torch on a rectified x: as a new map with `bias`, or added to `into`."""
@@ -163,11 +166,11 @@ class Separable:
 
 def separables(x: Tensor, steps: Sequence[tuple[Separable, Tensor | None, Tensor | None]]) -> None:
     """Run several convolutions of x, each with its bias and output: see `Step` in kernels.c."""
-    fields, C, stride = [], x.shape[1], steps[0][0].window[1]
+    fields, stride = [], steps[0][0].window[1]
+    outputs = {id(out): out for _, _, out in steps if out is not None}.values()
+    require({conv.channels for conv, _, _ in steps} == {x.shape[1]}, x)
+    require(all(is_map(out, x, stride) for out in outputs), x)
     for conv, *given in steps:
-        k, out = conv.window[0], given[1]
-        has_weights = conv.taps.shape == (k, k, C) and conv.matrix.shape == (C, C)
-        require(has_weights and (out is None or is_map(out, x, stride)), x)
         fields += [*conv.window[::2], conv.taps.data_ptr(), conv.matrix.data_ptr()]
         fields += [0 if tensor is None else tensor.data_ptr() for tensor in given]
     k, _, dilation = max((conv.window for conv, _, _ in steps), key=lambda w: w[0] // 2 * w[2])
