@@ -57,7 +57,7 @@ class Classifier:
     blueprint: Blueprint
     run: run_files.Run
     data: dict[str, Any] | None = None  # the flags of its data set; None for other programs' files
-    seen: Any = None  # see datasets.Data; None where the file does not record it
+    seen: Any = None  # see loading/seen.py; None where the file does not record it
     drawn: bool = True  # whether its test images were drawn from among the training ones
 
     def _pixels(self, image: Any, name: str) -> Tensor:
@@ -227,7 +227,10 @@ def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifi
     net = blueprint.build(len(spec.classes), spec.shape[0])
     _fill(net, state, path)
     seen = {key: x for key, x in content.items() if str(key).startswith("seen") and x is not None}
-    recorded = content.get("data"), seen or None, content.get("drawn", True)
+    data = content.get("data")
+    if data and (place := run.config.get("dataset")) and Path(place).exists():
+        data = data | {"dataset": place}  # a resume may have named a new one
+    recorded = data, seen or None, content.get("drawn", True)
     return Classifier(net.eval(), spec, blueprint, run, *recorded)
 
 

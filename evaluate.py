@@ -31,13 +31,14 @@ from loading import (
     catalogs,
     image_files,
     image_stream,
-    leaks,
     naming,
     other_named_sets,
     parent_run,
     reading,
     scales,
+    seen,
     splitting,
+    stored,
     summary,
     tree,
 )
@@ -46,7 +47,7 @@ from loading.parent_run import ParentRun
 from runtime import datasets, devices, evaluation, intervals
 from runtime.backend import BackendOptions, backend_for
 from runtime.blueprints import read_arch
-from runtime.datasets import Catalog, ImageList
+from runtime.datasets import Catalog, DataRequest, ImageList
 from runtime.flags import NETWORK, OUTPUT, SPEED, flag, like
 from runtime.presets import Settings
 from runtime.run_flags import IN_MEMORY, LAYERS, NUM_CELLS, WIDTH
@@ -164,10 +165,17 @@ def _data_flags(trained: Classifier, given: Settings) -> LoadingFlags:
     own = trained.data or {"dataset": "imagenet" if trained.blueprint.imagenet else usual}
     settings = {name: x for name, x in given.items() if name in vars(LoadingFlags())}
     if given.get("dataset") is None:
-        settings = own | settings | {"dataset": own["dataset"]}
+        settings = (
+            {name: x for name, x in own.items() if x is not None}
+            | settings
+            | {"dataset": own["dataset"]}
+        )
     if settings["dataset"] == "imagenet":
         settings["dataset"] = imagenet_folder(Path(settings.get("data", LoadingFlags.data)))
-    return LoadingFlags.resolve(settings)
+    flags = LoadingFlags.resolve(settings)
+    if flags.named_set:
+        flags.refuse_for_named_sets()
+    return replace(flags, **parent_run.reading_settings(flags, own | trained.run.config))
 
 
 def _held_out(trained: Classifier, flags: LoadingFlags) -> Catalog:
@@ -177,21 +185,16 @@ def _held_out(trained: Classifier, flags: LoadingFlags) -> Catalog:
     split or, if it has none, all of it.
     """
     own = _own_splits(trained, flags) if trained.data else None
-    catalog = own or catalogs.read(flags, to_test=True, scale=trained.spec.scale)
-    test = catalog.splits["test"]
+    catalog = own or catalogs.read(flags, True, trained.spec.scale, trained)
     if trained.data and trained.seen is None and not (own and trained.run.config):
         say("warning: these weights do not record which images they were trained on")
-    if flags.named_set or (own and own.spec):  # its own stored split, which stays as it is
-        fresh = leaks.unseen(test, trained.seen)
-    else:
-        fresh = leaks.without_duplicates_of(
-            trained.seen, test, catalog.classes, trained.spec.flatten
-        )
-    if not len(fresh):
+    if not len(seen.unseen(catalog.splits["test"], trained.seen)):
         raise UserError(f"the network was trained on all of the images in {flags.dataset}")
-    if len(fresh) < len(test):
-        catalog.left_out.append(f"{len(test) - len(fresh):,} that the network was trained on")
-    catalog = replace(catalog, splits={"test": fresh})
+    memory, is_settled = trained.seen, bool(flags.named_set or (own and own.spec))
+    if is_settled and memory:  # its own stored split, or a published one, stays as it is
+        memory = {"seen": memory["seen"]}
+    catalog = replace(catalog, splits={"test": catalog.splits["test"]})
+    catalog = seen.without_trained(catalog, memory, trained.spec.flatten, flags.as_is)
     return catalog if own else datasets.limited(catalog, flags.max_images)
 
 
@@ -204,11 +207,19 @@ def _own_splits(trained: Classifier, flags: LoadingFlags) -> Catalog | None:
         return parent.same_data
     is_own = parent.same_data or flags.dataset == own["dataset"]
     if own["dataset"] == IN_MEMORY and trained.drawn and not isinstance(flags.dataset, str | dict):
-        images = catalogs.read(flags, to_test=True).splits["test"]  # by which a Dataset is known
-        is_own = is_own or len(leaks.unseen(images, trained.seen)) < len(images)
+        images = catalogs.read(flags, to_test=True, network=trained).splits[
+            "test"
+        ]  # by which a Dataset is known
+        is_own = is_own or len(seen.unseen(images, trained.seen)) < len(images)
     if not is_own:
         return None
-    catalog = splitting.with_test(catalogs.read(flags), flags, parent)
+    if parent.splits and flags.max_images in (None, own["max_images"]):
+        # Today's readers may list the data otherwise, or refuse it. A drawn split is kept anyway.
+        with contextlib.suppress(UserError):
+            if "test" in parent.splits.drawn or not stored.as_listed_today(flags):
+                return stored.with_images(parent.splits, flags)
+    today = catalogs.read(flags, network=trained)
+    catalog = splitting.with_test(today, flags, parent, DataRequest())
     if trained.seen is None and "test" in catalog.drawn and not parent.same_data:
         raise UserError(
             f"the data has changed since {trained.run.file} was trained, so its held-out "
@@ -252,7 +263,7 @@ def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.
 
 
 def _figures(outcomes: evaluation.Outcomes, classes: list[str], test: ImageList) -> dict[str, Any]:
-    groups = test.groups
+    groups = test.units()
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (outcomes.labels, outcomes.predicted), 1)
     per_class = {classes[n]: value for n, value in outcomes.per_class().items()}

@@ -143,6 +143,8 @@ def _check(name: str, args: Any, rest: list[str]) -> None:
         raise UserError(f"--params must be above 0, not {args.params}")
     if any(word.partition("=")[0] == "--seed" for word in rest):
         raise UserError("the experiment sets each run's --seed: use --seeds")
+    if "--dry_run" in " ".join([*rest, *(args.settings or []), args.train or ""]).split():
+        raise UserError("an experiment has no --dry_run: give that to train_final.py")
     if args.seeds and min(args.seeds) < 0:
         raise UserError(f"--seeds must be at least 0, not {min(args.seeds)}")
     if args.repeats is not None and args.repeats < 1:

@@ -288,6 +288,8 @@ def run(kind: type[TrainFlags], given: Settings) -> dict[str, Any]:
         stored, needs_val = folder.stored_splits(), flags.keep == "best"
         request = DataRequest(flags.space.name, stored, needs_val=needs_val, pretrained=pretrained)
         data = flags.load_data(device, request)
+        if only_read := extensions.dry_run(flags, data, folder.path):
+            return only_read
         if "epochs" not in given and not (flags.resume or pretrained):
             steps_per_epoch = math.ceil(len(data.splits["train"]) / flags.batch_size)
             flags.epochs = max(flags.epochs, math.ceil(FEWEST_STEPS / steps_per_epoch))

@@ -414,6 +414,8 @@ def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
     device = devices.choose_device(flags.gpu, flags.device)
     with devices.running(device):
         data = flags.load_data(device, folder.stored_splits())
+        if only_read := extensions.dry_run(flags, data, folder.path):
+            return only_read
         if flags.uses_supernet and not flags.resume:
             images, may_lower = len(data.splits["train"]), "batch_size" not in given
             flags.batch_size = batch_size_for_everyone(flags, images, may_lower)

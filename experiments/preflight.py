@@ -8,6 +8,7 @@ import torch
 
 import train_search
 from experiments import plans
+from loading.flags import LoadingFlags
 from runtime import devices
 from runtime.presets import Settings
 from train_final import TrainFlags
@@ -15,7 +16,7 @@ from train_search import SearchFlags
 
 _CPU = torch.device("cpu")
 # The flags that decide which images a search gets.
-_OF_DATA = "dataset data max_images groups train_portion image_size resize flatten".split()
+_OF_DATA = [*LoadingFlags.fields(), "train_portion"]
 
 
 def check_training(settings: Settings, given: Settings) -> None:

@@ -231,7 +231,7 @@ class Experiment:
         """The runs so far must have had today's images."""
         checked = set()
         for label, row in self.plan.rows.items():
-            flags = LoadingFlags(row.get("dataset", "cifar10"), groups=row.get("groups"))
+            flags = LoadingFlags.of(row)
             begun = self.begun_in(label)
             if begun and not flags.named_set and flags.dataset not in checked:
                 checked.add(flags.dataset)

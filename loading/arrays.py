@@ -128,5 +128,7 @@ def _read(
     ]
     if listing.groups:
         listing.notes.append(f"groups: the array {groups}")
+        listing.groups_by = groups
     listing.left_out = [f"the array {name}" for name in names if name not in used]
+    listing.reasons = {x: "left out: this array is not used" for x in names if x not in used}
     return listing

@@ -3,13 +3,14 @@
 import hashlib
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from loading import arrays, folders, groups, naming, torch_datasets
+from loading import arrays, classes, folders, groups, torch_datasets
 from loading.flags import LoadingFlags
 from loading.naming import Listing
 from runtime import datasets
@@ -40,51 +41,41 @@ def path_of(flags: LoadingFlags) -> Path:
     return path
 
 
-def read(flags: LoadingFlags, to_test: bool = False, scale: str | None = None) -> Catalog:
-    """List a data set. With `to_test`, list only the test images, at the network's `scale`."""
+def read(
+    flags: LoadingFlags, to_test: bool = False, scale: str | None = None, network: Any = None
+) -> Catalog:
+    """List a data set. With `to_test`, list only the test images, at the network's `scale`.
+
+    `network` is the checkpoints.Classifier that will get the images, if it is trained already.
+    Its classes, and that it knows groups, then need no confirming.
+    """
     if flags.named_set:
         named = datasets.open_named(flags.dataset, Path(flags.data))
         named.splits = {"test": named.splits["test"]} if to_test else named.splits
         return named
+    known = network.spec.classes if network and network.data else []
+    has_precedent = bool(network and len((network.seen or {}).get("seen_groups", [])))
+    caution = groups.Caution(withholds=not to_test, has_precedent=has_precedent)
+    if flags.as_is and not flags.groups:
+        flags = replace(LoadingFlags.of(vars(flags)), groups="none")
     if not isinstance(flags.dataset, str):
         where, listing = "the Dataset", torch_datasets.from_dataset(flags.dataset)
     elif (path := path_of(flags)).is_dir():
-        where, listing = str(path), folders.read(path, memory_for_images(), scale, flags.groups)
+        where = str(path)
+        listing = folders.read(path, memory_for_images(), scale, flags, known, caution)
     else:
         where, listing = str(path), arrays.read(path, memory_for_images(), scale, flags.groups)
-    return of(groups.settled(_in_one_spelling(listing, where), flags.groups), where, to_test)
-
-
-def _in_one_spelling(listing: Listing, where: str) -> Listing:
-    """Give each class one name, and leave out the images whose label says that they have none."""
-    labels = {k: _plain_labels(y, f"{where} ({k})") for k, (_, y) in listing.splits.items()}
-    if listing.classes is not None:
-        labels = {k: [listing.classes[n] for n in numbers] for k, numbers in labels.items()}
-    spelled = naming.spellings([x for texts in labels.values() for x in texts if type(x) is str])
-    changed = {label: name for label, name in spelled.items() if label != name}
-    if not changed or any(len(listing.splits[k][0]) != len(x) for k, x in labels.items()):
-        return listing
-    splits, kept_groups, unlabelled = {}, {}, 0
-    for split, texts in labels.items():
-        kept = [n for n, label in enumerate(texts) if spelled[label] is not None]
-        unlabelled += len(texts) - len(kept)
-        if kept:
-            names = [listing.splits[split][0][n] for n in kept]
-            splits[split] = names, [spelled[texts[n]] for n in kept]
-        if kept and split in listing.groups:
-            kept_groups[split] = [listing.groups[split][n] for n in kept]
-    notes = [f"{label!r} counts as {name!r}" for label, name in changed.items() if name]
-    marks = " or ".join(repr(label) for label, name in changed.items() if not name)
-    left_out = [f"{unlabelled:,} images labelled {marks}"] if marks else []
-    notes, left_out = listing.notes + notes[:10], listing.left_out + left_out
-    return Listing(listing.origin, splits, left_out, listing.scale, notes, kept_groups)
+    listing = classes.settled(listing, flags, known, where)
+    for name in "label_column", "leave_out", "is_class":
+        values = [flags.label_column] if name == "label_column" else getattr(flags, name) or []
+        if absent := [x for x in values if x and x not in listing.applied]:
+            raise groups.Absent(f"--{name} {absent[0]} cannot be used: {where} has no such name")
+    return of(groups.settled(listing, flags.groups, caution), where, to_test)
 
 
 def of(listing: Listing, where: object, to_test: bool = False) -> Catalog:
     """Check a listing, number its classes, and make a catalog of it."""
-    source_of = {
-        split: split for split in listing.splits
-    }  # for each new split, its name in the listing
+    source_of = {split: split for split in listing.splits}  # each split's name in the listing
     if to_test and source_of:
         source_of = {
             "test": next(split for split in ("test", "val", "train") if split in source_of)
@@ -92,7 +83,8 @@ def of(listing: Listing, where: object, to_test: bool = False) -> Catalog:
     elif "train" not in source_of:
         raise UserError(f"{where} has {' and '.join(source_of) or 'no'} images but no train split")
     labels = {
-        k: _plain_labels(listing.splits[x][1], f"{where} ({k})") for k, x in source_of.items()
+        k: classes.plain_labels(listing.splits[x][1], f"{where} ({k})")
+        for k, x in source_of.items()
     }
     values = sorted(set(labels["test" if to_test else "train"]))
     number = {value: n for n, value in enumerate(values)}
@@ -100,7 +92,7 @@ def of(listing: Listing, where: object, to_test: bool = False) -> Catalog:
     def name(value: Any) -> Any:
         return value if listing.classes is None else listing.classes[value]
 
-    splits, digests, cache = {}, dict[str, str](), dict[Any, Any]()
+    splits, shared = {}, (dict[str, str](), dict[Any, Any](), dict[str, str]())
     for split_name, split in source_of.items():
         names = np.array(listing.splits[split][0], object)
         if len(names) != len(labels[split_name]) or not len(names):
@@ -117,25 +109,13 @@ def of(listing: Listing, where: object, to_test: bool = False) -> Catalog:
                 f"{where} needs one group for each {split_name} image, and has {len(image_groups)}"
             )
         numbers = np.array([number[value] for value in labels[split_name]])
-        splits[split_name] = ImageList(names, numbers, image_groups, listing.origin, digests, cache)
+        splits[split_name] = ImageList(names, numbers, image_groups, listing.origin, *shared)
     if len(values) < 2 and not to_test:
         raise UserError(f"{where} has only class {values[0]!r}; at least two are needed")
     catalog = Catalog([str(name(value)) for value in values], splits, scale=listing.scale)
     catalog.notes, catalog.left_out = listing.notes, listing.left_out
+    catalog.reasons = listing.reasons
     listed = [(k, x.names.tolist(), x.labels.tolist()) for k, x in sorted(splits.items())]
     text = ascii([catalog.classes, listed])
     catalog.listing = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
     return catalog
-
-
-def _plain_labels(labels: Any, where: str) -> list[Any]:
-    y = np.asarray(labels, dtype=object if isinstance(labels, list) else None)
-    if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
-        y = y.argmax(1)  # one-hot
-    if y.ndim == 0 or y.size != len(y):
-        raise UserError(f"{where} needs one label per image; its labels have shape {y.shape}")
-    if y.dtype.kind == "f":
-        if not np.isfinite(y).all():
-            raise UserError(f"{where}: label {np.isfinite(y).argmin()} is NaN or infinite")
-        y = y.astype(int) if (y == y.round()).all() else y
-    return (np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y).ravel().tolist()

@@ -18,7 +18,7 @@ from utils import UserError
 
 # Maps an image's (height, width) to the share of its resolution that is needed.
 Share = Callable[[int, int], float]
-_FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"]  # not EPS: it is a program
+FORMATS = ["JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM"]  # not EPS: it is a program
 _ORIENTATIONS = range(1, 9)  # of EXIF: 1 is upright, and from 5 on the image lies on its side
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _BACKGROUNDS = 255, 0, 128
@@ -57,7 +57,7 @@ def read(
 
 def _open(file: IO[bytes]) -> Any:
     try:
-        return Image.open(file, formats=_FORMATS)
+        return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
         # Some malformed EXIF stops Pillow from opening a good JPEG. Renamed, it is passed over.
         file.seek(0)

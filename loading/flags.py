@@ -1,9 +1,12 @@
 """The flags that say how a user's images are read and split."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from runtime.flags import IMAGES, NETWORK, flag
+from runtime.presets import Settings
 from runtime.run_flags import DataFlags
+from utils import UserError
 
 
 @dataclass
@@ -29,7 +32,8 @@ class ImageFlags:
         None,
         "keep all images of one patient, speaker or scene in the same split. Name the column or "
         "array that holds the groups, or give a regular expression for the file names, subfolder "
-        "for the folders inside each class, or none. (default: any groups that are plain to see)",
+        "for the folders inside each class, subfolder:2 for those inside them, or none. (default: "
+        "any groups that are plain to see, or else runs of related neighbours)",
         IMAGES,
         describes="images",
     )
@@ -40,10 +44,65 @@ class ImageFlags:
         IMAGES,
         describes="images",
     )
+    as_is: bool = flag(
+        False,
+        "guess nothing: use every image with its label as it is spelt, look for no masks, "
+        "duplicates, groups or related neighbours, and flip no image unless --mirror says so",
+        IMAGES,
+        describes="reading",
+    )
+    label_column: str | None = flag(
+        None,
+        "the column of the data set's table that holds the classes",
+        IMAGES,
+        metavar="COLUMN",
+        describes="reading",
+    )
+    is_class: Any = flag(
+        None,
+        "labels or folders that are classes of their own, whatever their names suggest",
+        IMAGES,
+        metavar="NAME",
+        many=True,
+        describes="reading",
+    )
+    leave_out: Any = flag(
+        None,
+        "labels whose images are not to be used, or files and folders by their paths inside the "
+        "data set, in which * stands for any text",
+        IMAGES,
+        metavar="NAME",
+        many=True,
+        describes="reading",
+    )
+    merge_spellings: bool = flag(
+        False,
+        "take labels that differ only in case, spaces or underscores for one class",
+        IMAGES,
+        describes="reading",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()  # type: ignore[misc]
+        for name in "is_class", "leave_out":  # a name may have spaces, so text is one name
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, [value] if isinstance(value, str) else list(map(str, value)))
+        if self.as_is and self.merge_spellings:
+            raise UserError("--as_is keeps every spelling, and cannot go with --merge_spellings")
+
+    def refuse_for_named_sets(self) -> None:
+        given = [name for name in LoadingFlags.describing("reading") if getattr(self, name)]
+        if given := given + ["groups"] * (self.groups not in (None, "none")):
+            raise UserError(f"--{given[0]} cannot be used: a named data set is read as published")
 
 
 @dataclass
 class SplitFlags:
+    dry_run: bool = flag(
+        False,
+        "only read the data: print what was found, write files.csv, and train nothing",
+        IMAGES,
+    )
     splits_of: str | None = flag(
         None,
         "keep each image in the split that it had in this earlier run",
@@ -68,6 +127,14 @@ class ChannelFlags:
 @dataclass
 class LoadingFlags(ImageFlags, DataFlags):
     """All that it takes to find a data set and to read its images."""
+
+    @classmethod
+    def of(cls, settings: Settings) -> "LoadingFlags":
+        """Take these flags out of the settings of any run."""
+        names = LoadingFlags.fields().keys() & settings.keys()
+        return LoadingFlags(
+            **{name: settings[name] for name in names if settings[name] is not None}
+        )
 
 
 def channels_asked(flags: object) -> int | None:

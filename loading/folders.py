@@ -3,14 +3,17 @@
 A layout is a function that returns each split's paths and classes, or {} if it does not apply.
 """
 
+import re
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from loading import arrays, extra_images, groups, labels, naming
+from loading.flags import LoadingFlags
 from loading.naming import Listing, ReaderState
 from loading.tables import NoSuchImage
 from loading.tree import Folder, is_image
-from utils import UserError
+from utils import UserError, quoted
 
 _Files = tuple[list[str], list[str]]  # the images' paths, and their classes
 _Splits = dict[str, _Files]
@@ -150,29 +153,72 @@ def by_layout(root: Folder) -> _Splits:
     return naming.settled(next(splits for layout in LAYOUTS if (splits := layout(root))))
 
 
-def read(path: Path, memory: float, scale: str | None, asked: str | None) -> Listing:
-    """List the images, labels and groups of a folder. `asked` is --groups."""
-    reader = ReaderState(asked, labels.Tables())
-    root = Folder(path, reader)
+def read(
+    path: Path,
+    memory: float,
+    scale: str | None,
+    flags: LoadingFlags,
+    known: list[str],
+    caution: groups.Caution,
+) -> Listing:
+    """List the images, labels and groups of a folder. `known` are a network's classes."""
+    reader = ReaderState(flags.groups, labels.Tables(), flags.label_column)
+    root = whole = Folder(path, reader)
     if not root.images and (files := root.ending(".npy")):
-        listing = arrays.read(path, memory, scale, asked)
+        listing = arrays.read(path, memory, scale, flags.groups)
         listing.left_out += root.left_out(file for file in root.files if Path(file) in files)
         return listing
-    reader.set_aside, left_out = extra_images.find(root)
-    root = Folder(path, reader) if reader.set_aside else root
+    reasons, left_out = extra_images.find(root, flags)
+    if reasons:
+        reader.set_aside = extra_images.with_folders(root, set(reasons))
+        root = Folder(path, reader)
     splits, folder_classes = _with_tables(root)
+    if not flags.as_is:
+        _refuse_a_data_set_as_a_class(root, splits, [*known, *(flags.is_class or [])])
     images = [image for files, _ in splits.values() for image in files]
-    if not reader.group_of and asked in (None, "subfolder", "subfolders"):
+    if not reader.group_of and re.fullmatch(r"(subfolders?(:\d+)?)?", flags.groups or ""):
         names = [name for _, names in splits.values() for name in names]
         classes = [folder_classes.get(image, "") for image in images]
         by_class = len({*zip(classes, names, strict=True)}) == len({*classes}) == len({*names})
         folder_names = classes if by_class else names
-        if each := groups.by_folder(root.names(images), folder_names, bool(asked)):
-            reader.group_of = dict(zip(images, each, strict=True))
-            reader.notes.append("groups: the subfolders")
+        if len(splits) > 1:  # the user has held out groups already, however few there are
+            caution = caution._replace(has_precedent=True)
+        each, note = groups.by_folder(root.names(images), folder_names, flags.groups, caution)
+        reader.group_of = dict(zip(images, each, strict=False))
+        reader.notes += [note] if note else []
     listing = listed(root, splits)
     listing.left_out += left_out + root.left_out([*images, *root.consulted()])
+    listing.has_class_folders = _BY_FOLDER in reader.notes
+    listing.groups_by, listing.applied = reader.groups_by, reader.applied
+    listing.reasons = _reasons(whole, images, root.consulted(), reasons)
     return listing
+
+
+def _reasons(root: Folder, used: list[str], tables: list[str], known: dict[str, str]) -> Any:
+    """Say why each of the other files is not among the images, by its name."""
+    others, reasons = sorted(set(root.all_files).difference(used)), {}
+    for path, name in zip(others, root.names(others), strict=True):
+        usual = "no folder or table gives it a class" if is_image(path) else "it is no image file"
+        reasons[name] = (
+            "a table that is read" if path in tables else f"left out: {known.get(path, usual)}"
+        )
+    return reasons
+
+
+def _refuse_a_data_set_as_a_class(root: Folder, splits: _Splits, confirmed: list[str]) -> None:
+    """A repository may have its classes in Dataset/, and a few pictures in Examples/ beside it."""
+    classes = {name for _, names in splits.values() for name in names}
+    for one in _unwrapped(root).filled:
+        if one.name not in classes or one.name in confirmed or len(one.filled) < 2:
+            continue
+        is_most = len(one.images) > 0.9 * len(root.images) and len(one.filled) > 2
+        is_of_groups = groups.usual(folder.name for folder in one.filled)
+        if (is_most and not is_of_groups) or re.fullmatch("data|dataset|images", one.name.lower()):
+            inner = ", ".join(folder.name for folder in one.filled[:3])
+            raise UserError(
+                f"{one.name}/ may be a class, or may hold the classes, such as {inner}. Add "
+                f"--is_class {quoted(one.name)} for the first, or use --dataset {quoted(one.path)}"
+            )
 
 
 def _with_tables(root: Folder) -> tuple[_Splits, dict[str, str]]:

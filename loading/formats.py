@@ -37,7 +37,7 @@ def read_csv(path: Path) -> list[Line]:
     lines = text.splitlines()
     # A spreadsheet's delimiter follows its locale. It is the one that most lines have.
     delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in lines[:100]))
-    if path.suffix.lower() == ".txt" and delimiter not in text:  # a list, as Caffe reads it
+    if delimiter not in text:  # a list, as Caffe reads it
         delimiter = " "
     if declared := re.match(r'"?sep=(.)"?[,;\t]*$', lines[0] if lines else "", re.IGNORECASE):
         delimiter, text = declared[1], text[len(lines[0]) :]

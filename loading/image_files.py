@@ -25,9 +25,16 @@ def paths(images: ImageList) -> list[str]:
     return list(map(images.item, range(len(images)))) if isinstance(images.origin, Path) else []
 
 
+def keep_decoded(images: ImageList, name: str, pixels: Tensor) -> None:
+    """Keep an image for its next reading. As bytes it takes far less memory than as a tensor."""
+    array = pixels.numpy()
+    images.cache[name, "pixels"] = array.tobytes(), array.dtype, array.shape
+
+
 def read(images: ImageList, n: int, flatten: bool, share: decoding.Share | None = None) -> Tensor:
     if (decoded := images.cache.pop((images.names[n], "pixels"), None)) is not None:
-        return decoded
+        content, dtype, shape = decoded
+        return torch.from_numpy(np.frombuffer(bytearray(content), dtype).reshape(shape))
     if isinstance(item := images.item(n), str):
         return _checked(decoding.read(item, flatten, share), item)
     return as_image(item, f"the image {images.names[n]}", flatten)

@@ -4,6 +4,7 @@ A label table is a data set's only source of classes. A side table lies beside c
 may correct their labels or add splits and groups.
 """
 
+import collections
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from loading import formats, groups, naming, tables, tree
 from loading.tables import Images, Roles
-from utils import UserError
+from utils import UserError, quoted
 
 Splits = dict[str, tuple[list[str], list[str]]]  # paths, and their classes
 _OUTPUTS = ("submission", "prediction")  # a table with such a name holds a model's output
@@ -138,8 +139,7 @@ class Tables:
         """Read a table that is the only source of the classes. Rows without one are left out."""
         if not (table := _open(path, images, should_match=True)):
             return []
-        asked = images.root.reader.groups
-        roles = self.roles(path, table.columns, table.rows, asked, label_names, True)
+        roles = self._roles(table, images, label_names, gives_labels=True)
         if not roles.one_hot and roles.label is None:
             return []
         entries = (entry for entry in self._entries(table, roles, images) if entry.label)
@@ -152,12 +152,35 @@ class Tables:
         if not (table := _open(path, images, should_match=tables.names_labels(path))):
             return []
         gives_labels = may_label and tables.seems_to_label(path, table.columns)
-        asked = images.root.reader.groups
-        roles = self.roles(path, table.columns, table.rows, asked, label_names, gives_labels)
+        roles = self._roles(table, images, label_names, gives_labels)
         if not roles.used():
             return []
         entries = (x for x in self._entries(table, roles, images) if images.matching(x.name))
         return self._use(table, roles, entries, images, tables.SURE_LABELS)
+
+    def _roles(
+        self, table: _Table, images: Images, label_names: set[str], gives_labels: bool
+    ) -> Roles:
+        """With --label_column, only that column gives classes, in whichever tables have it."""
+        reader, columns, label = images.root.reader, table.columns, None
+        if reader.label_column:
+            label = {name: n for n, name in columns.items()}.get(tables.plain(reader.label_column))
+            columns, gives_labels = {n: x for n, x in columns.items() if n != label}, False
+        roles = self.roles(
+            table.path, columns, table.rows, reader.groups, label_names, gives_labels
+        )
+        if label is not None:
+            reader.applied.add(reader.label_column or "")
+            return roles._replace(label=label)
+        if gives_labels and roles.used() == [roles.group] and self.is_only_source(table, images):
+            return roles._replace(label=roles.group, group=None)
+        return roles
+
+    def is_only_source(self, table: _Table, images: Images) -> bool:
+        """Tell whether nothing else could give classes, so that a column `animal` must do so."""
+        is_asked_for = images.root.reader.groups not in (None, "none")
+        folders = {name for name in images.folders if not naming.split_of(name)}
+        return not is_asked_for and len(folders) < 2 and self.files(images.root) == [table.path]
 
     def _entries(self, table: _Table, roles: Roles, images: Images) -> Iterator[_Entry]:
         """Check each row, and yield what it says."""
@@ -184,12 +207,21 @@ class Tables:
     ) -> list[Row]:
         """Find each entry's image. A column of labels whose name is not `sure` needs a check."""
         reader, rows = images.root.reader, []
-        for where, name, split, label, group in entries:
-            image = images.find(name, split or "train", where)
+        listed, labels_of = list(entries), collections.defaultdict(set)
+        for entry in listed:
+            labels_of[entry.name, entry.split].add(entry.label)
+        for where, name, split, label, group in listed:
+            image = images.find(name, split or "train", where, label, labels_of[name, split])
             rows.append(Row(where, image, split, tree.text(label)))
             if group is not None:
                 reader.group_of[image] = group
-        if roles.label is not None and table.columns[roles.label] not in sure:
+        if roles.group is not None:
+            reader.groups_by = table.header[roles.group]
+        if (
+            not reader.label_column
+            and roles.label is not None
+            and table.columns[roles.label] not in sure
+        ):
             self.refuse_beside_class_folders(table.path, table.header[roles.label], rows)
         unused = table.columns.keys() - roles.used()
         reader.notes.append(_described(table.path, table.header, roles, unused))
@@ -204,7 +236,8 @@ class Tables:
         if len(folders) > 1 and not tables.names_labels(path) and not agree:
             raise UserError(
                 f"the classes may be the column {column} of {path}, or the folders "
-                f"{', '.join(folders[:5])}: name that column label, or else move the table away"
+                f"{', '.join(folders[:5])}: add --label_column {quoted(column)} for the first, or "
+                f"--leave_out {quoted(f'*{path.name}')} for the second"
             )
 
 

@@ -3,6 +3,7 @@
 Everything happens in memory. Only a run that is resumed is written again, in today's format.
 
 Format 3 (evnas 0.5) counted NEvoNAS's parents twice as neighbours, and maximised any column.
+Its networks did not remember their groups.
 
 Format 2 (evnas 0.4) also had the flag --final_network, and two meanings of --preset own. Its
 experiments stored the command that started them, and not all of their plan.
@@ -19,6 +20,7 @@ import argparse
 import hashlib
 import itertools
 import os
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +28,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from loading import (
@@ -40,6 +43,7 @@ from loading import (
     reading,
     scales,
     score_columns,
+    seen,
     stored,
     tables,
     torch_datasets,
@@ -81,7 +85,18 @@ class _RunOfFormat3(Run):
 
     @cached_property
     def checkpoint(self) -> Any:
-        return self.released.checkpoint
+        """A network now also remembers its images' sizes, its groups and its test images."""
+        state = self.released.checkpoint
+        if "seen_sketches" not in state or "seen_sizes" in state:
+            return state
+        parts = [{"seen_sizes": torch.zeros(len(state["seen_sketches"]), dtype=torch.int64)}]
+        with suppress(UserError):
+            if self.config.get("splits") and (catalog := self.released.splits(None)):
+                groups = seen.hashes(set(catalog.splits["train"].groups) - {""})
+                parts += [{"seen_groups": torch.from_numpy(groups)}]
+                if (test := catalog.splits["test"]).digests.keys() >= set(test.names):
+                    parts += [seen.of_test(test)]
+        return state | seen.together(parts)
 
     def splits(self, flags: Any) -> Catalog | None:
         return self.released.splits(flags)
@@ -259,7 +274,7 @@ class _RunOfFormat1(Run):
         # A fine-tuning of 0.3 ended by removing the test images that its weights had seen. If a
         # resume was killed, the checkpoint may be in a later format already.
         if state.get("leaves_out_seen", state.get("format", 1) > 1):
-            catalog.splits["test"] = leaks.unseen(catalog.splits["test"], {"seen": state["seen"]})
+            catalog.splits["test"] = seen.unseen(catalog.splits["test"], {"seen": state["seen"]})
         today = stored.as_listed_today(flags)
         return replace(catalog, listing=today.listing if today else "").within(None)
 
@@ -418,6 +433,9 @@ class _TablesOf03(labels.Tables):
         # "choice" was not yet among the usual names of a column of labels.
         columns = {n: "(choice)" if name == "choice" else name for n, name in columns.items()}
         return tables.Roles(tables.label_column(path, columns, known), [], split, group)
+
+    def is_only_source(self, *_: Any) -> bool:
+        return False
 
     def check_row(self, *_: Any) -> None:
         pass

@@ -31,6 +31,10 @@ class Listing:
     notes: list[str] = field(default_factory=list)  # where the labels came from
     groups: dict[str, Any] = field(default_factory=dict)  # by split, each image's; "" is none
     classes: Any = None  # the names of the labels 0, 1, ..., if they have any
+    has_class_folders: bool = False  # whether the labels are folders' names, and not a table's
+    groups_by: str | None = None  # the column or the array that the groups come from
+    reasons: dict[str, str] = field(default_factory=dict)  # why a file is not used, by its name
+    applied: set[str] = field(default_factory=set)  # the names in the flags that were found
 
 
 @dataclass
@@ -39,7 +43,10 @@ class ReaderState:
 
     groups: str | None = None  # as --groups
     tables: Any = None  # a labels.Tables
+    label_column: str | None = None  # as --label_column
     notes: list[str] = field(default_factory=list)
+    applied: set[str] = field(default_factory=set)  # as in a Listing
+    groups_by: str | None = None  # as in a Listing
     group_of: dict[str, str] = field(default_factory=dict)  # by an image's path
     set_aside: set[str] = field(default_factory=set)  # files and folders that are passed over
     unmatched: str = ""  # an error message about a table that labels no image
@@ -84,21 +91,12 @@ def key(name: str) -> str:
 
 
 def places(names: list[str], among: list[str]) -> list[int]:
-    """Return each class's index in `among`, in any spelling, or -1 if it is not there."""
+    """Return each class's index in `among`, or -1. A lone other spelling counts too."""
     exact = {name: n for n, name in enumerate(among)}
-    loose = {key(name): n for n, name in enumerate(among)}
+    ours, theirs = (collections.Counter(map(key, x)) for x in (names, among))
+    loose = {key(x): n for n, x in enumerate(among) if ours[key(x)] == theirs[key(x)] == 1}
     return [exact.get(name, loose.get(key(name), -1)) for name in names]
 
 
 def is_missing(name: str) -> bool:
     return name.strip() in ("", *_MISSING) or key(name) in _UNLABELLED
-
-
-def spellings(labels: list[str]) -> dict[str, str | None]:
-    """Map each label to its class's commonest spelling, or to None if it means "no label"."""
-    counts, classes = collections.Counter(labels), dict[str, str]()
-    for label in sorted(counts, key=lambda label: (-counts[label], len(label), label)):
-        classes.setdefault(key(label), label)
-    signs = {label for label in counts if len(label) == 1 and not label.isalnum()}
-    blanks = signs if signs <= {"?", "-"} else set()  # beside a +, they are classes
-    return {x: None if is_missing(x) or x in blanks else classes[key(x)] for x in counts}

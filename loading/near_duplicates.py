@@ -1,4 +1,4 @@
-"""Finds near-duplicates: the same image after it was saved again, resized or recompressed.
+"""Finds near-duplicates: the same image after it was saved again, resized or exposed anew.
 
 An image's sketch is its 6x6 lowest spatial frequencies of brightness and 2x2 of colour, which such
 changes barely move. Two images of one class are near-duplicates if their sketches lie far closer
@@ -27,6 +27,7 @@ _OF_CONTRAST = 0.35  # the image's own contrast
 _OF_USUAL = 0.15  # the median distance to the other images of its class
 _OF_NEXT = 1 / 3  # the distance to the nearest image that is not a near-duplicate
 _OF_CONTRAST_ALONE = 0.05  # where there are too few others to compare with
+_OF_BRIGHTNESS = 0.1  # the weight of the mean brightness, where the exposure is not to count
 _FEWEST = 8  # images in a class, for such a comparison
 # Neighbours are found by random projection trees. For a class of 50,000 images that takes 3 s on
 # two cores, where torch.cdist in chunks takes 19 s.
@@ -55,6 +56,20 @@ def sketches(thumbnails: Tensor) -> np.ndarray:
     return torch.cat([waves[:, 0].flatten(1), colour.flatten(1)], 1).numpy()
 
 
+def textures(thumbnails: Tensor) -> np.ndarray:
+    """Return each thumbnail's 16x16 grey pixels without their shading, as a unit vector."""
+    x = F.avg_pool2d(thumbnails.mean(1, keepdim=True), 2)
+    x = (x - F.avg_pool2d(x, 7, 1, 3, count_include_pad=False)).flatten(1)
+    return F.normalize(x - x.mean(1, keepdim=True), eps=1e-4).numpy()
+
+
+def without_exposure(rows: np.ndarray) -> np.ndarray:
+    """Scale sketches to one contrast, so that a brighter photograph of a scene has the same."""
+    scaled = rows / (_contrast(rows)[:, None] + 1e-3)
+    scaled[:, 0] *= _OF_BRIGHTNESS
+    return scaled
+
+
 def _contrast(rows: np.ndarray) -> np.ndarray:
     return np.linalg.norm(rows[..., 1 : _WAVES**2], axis=-1)
 
@@ -80,16 +95,45 @@ def pairs(rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
 def _close_pairs(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if len(rows) < _FEWEST:
         return np.argwhere(alike(rows[:, None], rows))
-    others, distances, usual = _neighbours(rows, rng)
-    near = distances < np.minimum(_OF_CONTRAST * _contrast(rows), _OF_USUAL * usual)[:, None]
-    # A gap tells near-duplicates from images that merely shade into each other, as silences do.
-    before_a_gap = near[:, :-1] & (distances[:, :-1] < _OF_NEXT * distances[:, 1:])
-    one, place = np.nonzero(np.maximum.accumulate(before_a_gap[:, ::-1], axis=1)[:, ::-1])
-    return np.stack([one, others[one, place]], 1)
+    x, some = torch.from_numpy(rows), rng.permutation(len(rows))[:64]
+    usual = torch.cat([torch.cdist(part, x[some]).median(1).values for part in x.split(4096)])
+    limits = np.minimum(_OF_CONTRAST * _contrast(rows), _OF_USUAL * usual.numpy())
+    return _pairs_before_a_gap(rows, limits, np.zeros(len(rows)), rng)[0]
+
+
+def _pairs_before_a_gap(
+    rows: np.ndarray, limits: np.ndarray, radii: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the pairs, and for each row whether a gap sets it and its look-alikes apart.
+
+    A gap tells near-duplicates from images that merely shade into each other, as silences do. If
+    all of a row's nearest neighbours are within its limit, the gap may lie beyond them. Then the
+    row stands for those neighbours, which lie within its radius, and the search is repeated.
+    """
+    others, distances = _neighbours(rows, rng)
+    reach = np.maximum(np.column_stack([radii, distances]), radii[:, None])  # its own comes first
+    near = reach < limits[:, None]
+    is_gap = near[:, :-1] & (reach[:, :-1] < _OF_NEXT * reach[:, 1:])
+    one, place = np.nonzero(np.maximum.accumulate(is_gap[:, :0:-1], axis=1)[:, ::-1])
+    found, has_gap = [np.stack([one, others[one, place]], 1)], is_gap.any(1)
+    leader, radii = np.arange(len(rows)), radii.copy()
+    is_taken = np.zeros(len(rows), bool)
+    for n in np.flatnonzero(near[:, -1]):
+        if not is_taken[n]:
+            members = others[n][~is_taken[others[n]]]
+            leader[members], is_taken[[n, *members]], radii[n] = n, True, reach[n, -1]
+    kept = np.flatnonzero(leader == np.arange(len(rows)))
+    if 1 < len(kept) < len(rows):
+        among_kept, leads_a_set = _pairs_before_a_gap(rows[kept], limits[kept], radii[kept], rng)
+        is_in_a_set = np.isin(leader, kept[leads_a_set])
+        found += [kept[among_kept], np.stack([np.arange(len(rows)), leader], 1)[is_in_a_set]]
+    joined = np.concatenate(found)
+    has_gap[joined[joined[:, 0] != joined[:, 1]].ravel()] = True
+    return joined, has_gap
 
 
 def _neighbours(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    """Return each row's nearest neighbours, their distances, and its median distance to all."""
+    """Return each row's nearest neighbours, and their distances."""
     count, trees = min(32, len(rows) - 1), 1 if len(rows) <= _LEAF else _TREES
     others = np.empty((len(rows), trees, count), int)
     distances, x = np.empty(others.shape), torch.from_numpy(rows)
@@ -101,8 +145,7 @@ def _neighbours(rows: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray,
     others, distances = _sorted_by(others, others, distances)
     distances[:, 1:][others[:, 1:] == others[:, :-1]] = np.inf  # several trees have found it
     others, distances = _sorted_by(distances, others, distances)
-    usual = torch.cdist(x, x[rng.permutation(len(rows))[:64]]).median(1).values.numpy()
-    return others[:, :count], distances[:, :count], usual
+    return others[:, :count], distances[:, :count]
 
 
 def _sorted_by(key: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:

@@ -24,6 +24,7 @@ from utils import UserError
 
 # A run that has the same data and the same values of these flags draws the same splits.
 _DECIDE_THE_SPLITS = ("max_images", "groups", "train_portion", "keep")
+_CORRECTIONS = 0.02  # the share of the labels that may change without changing the classes
 
 
 def network_and_recipe(folder: Path | None, kind: type[Flags]) -> Settings:
@@ -44,7 +45,7 @@ def image_settings(path: Path, given: Settings, kind: type[Flags]) -> Settings:
     """Return how a run treated its images, as far as that can hold for the given data set."""
     run = open_run(path)
     before = run.config or (run.checkpoint.get("data", {}) if path.is_file() else {})
-    flags = LoadingFlags(given.get("dataset", LoadingFlags.dataset))
+    flags = LoadingFlags.of(given)
     if flags.named_set and flags.dataset != before.get("dataset"):
         return {}
     kind, inherited = kind.with_extensions(), {}
@@ -53,28 +54,34 @@ def image_settings(path: Path, given: Settings, kind: type[Flags]) -> Settings:
             inherited[name] = before[name]
     if given.get("mirror"):
         inherited.pop("no_flip", None)
-    if not given.get("groups") and (grouping := _inherited_groups(flags, before)):
-        inherited["groups"] = grouping
-    return inherited
+    return inherited | reading_settings(flags, before)
 
 
-def _inherited_groups(flags: LoadingFlags, before: Settings) -> str | None:
-    """Return the parent's --groups, if it applies to the data set of these flags too.
+def reading_settings(flags: LoadingFlags, before: Settings) -> Settings:
+    """Return the parent's --groups, --as_is and the like, as far as they hold for this data set.
 
-    Another data set that has no such groups does not inherit them, and never inherits `none`.
+    On the same data, wherever it lies now, all of them do. Other data inherits only --groups, only
+    if it has such groups, and never `none`.
     """
-    if flags.named_set or not (theirs := before.get("groups")):
-        return None
+    names = ["groups", *LoadingFlags.describing("reading")]
+    theirs = {name: before[name] for name in names if before.get(name) and not getattr(flags, name)}
+    if flags.named_set or not theirs:
+        return {}
     if flags.dataset == before.get("dataset"):
         return theirs
+    with suppress(UserError):
+        listing = catalogs.read(LoadingFlags.of(vars(flags) | theirs)).listing
+        if listing == before.get("splits", {}).get("listing"):
+            return theirs
+    if theirs.get("groups", "none") == "none" or flags.as_is:
+        return {}
     try:
-        catalog = catalogs.read(LoadingFlags(flags.dataset, groups=theirs))
+        catalogs.read(LoadingFlags.of(vars(flags) | {"groups": theirs["groups"]}), to_test=True)
     except groups.Absent:
-        return None
-    has_only_moved = catalog.listing == before.get("splits", {}).get("listing")
-    if theirs == "none" and not has_only_moved:  # other data's groups may well matter
-        return None
-    return theirs
+        return {}
+    except UserError:  # which the run's own reading reports, if it still holds there
+        pass
+    return {"groups": theirs["groups"]}
 
 
 def with_scaled_warm_up(inherited: Settings, given: Settings) -> Settings:
@@ -103,17 +110,18 @@ def with_known_classes(catalog: Catalog, pretrained: Any) -> Catalog:
 
 
 def parent_of(flags: LoadingFlags) -> "ParentRun | None":
-    """Open the run of --splits_of. This gives `flags` its --groups, so new images join those."""
+    """Open the run of --splits_of. This gives `flags` its ways of reading, such as --groups."""
     if not (named := getattr(flags, "splits_of", None)) or flags.named_set:
         return None
     path = Path(named).parent if Path(named).name == "splits.csv" else Path(named)
-    parent = ParentRun(open_run(path), flags)
+    before = (run := open_run(path)).config
+    groups_of = {"groups": None} if before.get("groups") == "none" else {}
+    vars(flags).update(reading_settings(flags, before | groups_of))
+    parent = ParentRun(run, flags)
     # --weights and --arch may name files that have left their run's folder.
     implied = named == getattr(flags, "weights", None) or (path / "result.json").exists()
     if not (parent.splits or parent.run.config or implied):
         raise UserError(f"--splits_of {named} holds no run: name a folder with a config.json")
-    if not flags.groups and parent.run.config.get("groups") != "none":
-        flags.groups = _inherited_groups(flags, parent.run.config)
     return parent
 
 
@@ -144,75 +152,74 @@ class ParentRun:
         config, flags, same = self.run.config, vars(self.flags), self.same_data
         if not same or any(config.get(name) != flags.get(name) for name in _DECIDE_THE_SPLITS):
             return None
+        if config.get("as_is", False) != flags["as_is"]:
+            return None
         if same.classes != today.classes or stored.rows(same).items() - stored.rows(today).items():
             return None
-        return replace(today, splits=same.splits, drawn=same.drawn)
+        links = {name: x for images in same.splits.values() for name, x in images.links.items()}
+        joined = {
+            name: f"joined to {x}, as in {self.run.folder}"
+            for name, x in links.items()
+            if x != name
+        }
+        unused = dict.fromkeys(
+            stored.rows(today).keys() - stored.rows(same).keys(),
+            f"left out, as in {self.run.folder}",
+        )
+        reasons = today.reasons | joined | unused
+        notes = [*today.notes, f"splits: those of {self.run.folder}"]
+        return replace(today, splits=same.splits, drawn=same.drawn, reasons=reasons, notes=notes)
 
     def mirrors(self, catalog: Catalog) -> list[str] | None:
-        """Return the flips that the parent chose, if it had these images or these named classes."""
+        """Return the flips that the parent measured, if they were measured for these classes."""
         spec = self.splits and self.splits.spec
         if not self.splits and self.run.file.is_file():
             spec = self.run.checkpoint.get("spec")
-        if not spec:
+        if not spec or not set(catalog.classes) <= set(spec["classes"]):
             return None
-        named = (
-            set(catalog.classes) <= set(spec["classes"]) and not "".join(catalog.classes).isdigit()
-        )
-        ours = set(catalog.splits["train"].digests.values())
-        shared = self.splits and ours.intersection(self.splits.splits["train"].digests.values())
-        return spec.get("mirrors") if named or shared else None
+        ours, theirs = _class_by_digest(catalog), _class_by_digest(self.splits or Catalog([], {}))
+        shared = ours.keys() & theirs.keys()
+        is_relabelled = sum(ours[x] != theirs[x] for x in shared) > _CORRECTIONS * len(shared)
+        are_named = not "".join(catalog.classes).isdigit()
+        return spec.get("mirrors") if (are_named or shared) and not is_relabelled else None
 
     def keeping_splits(self, catalog: Catalog) -> Catalog:
-        """Move images so that its test images stay in test, and its other images stay out."""
-        before, test_is_drawn = self.splits, "test" in catalog.drawn
-        if not before or not (self.same_data or test_is_drawn):
+        """If the parent had this data, which has splits of its own, divide it as the parent did."""
+        if not (before := self.same_data):
             return catalog
         images = _joined(list(catalog.splits.values()))
         split_of = np.array([name for name, x in catalog.splits.items() for _ in x.names], object)
-        # A group, or a set of near-duplicates, moves as one. The user's own splits may divide it.
-        cluster = np.arange(len(images))
-        if test_is_drawn:
-            cluster = leaks.clusters(images, catalog.classes, self.flags.flatten)
-
-        def spread(marked: np.ndarray) -> np.ndarray:
-            return np.isin(cluster, cluster[marked])
-
-        was_tested = spread(self._were_in(images, before, ["test"]))
-        was_trained = spread(self._were_in(images, before, ["train", "val"]))
-        # Where an image is linked to both, train wins.
+        was_trained = self.were_in(images, ["train", "val"])
         split_of[was_trained & (split_of == "test")] = "train"
-        split_of[was_tested & ~was_trained] = "test"
-
+        split_of[self.were_in(images, ["test"]) & ~was_trained] = "test"
         splits = {k: images.subset(split_of == k) for k in catalog.splits if k in split_of}
         trained_classes = set(images.labels[split_of == "train"])
         if "test" not in splits or len(trained_classes) < len(catalog.classes):
-            # This data is only a part of the parent's, whose splits do not fit it.
-            self._refuse_trained_groups(catalog, before)
             return catalog
-        drawn = ["test"] if "test" in before.drawn else catalog.drawn
-        return replace(catalog, splits=splits, drawn=drawn)
+        return replace(catalog, splits=splits, drawn=["test"] if "test" in before.drawn else [])
 
-    def _were_in(self, images: ImageList, before: Catalog, splits: list[str]) -> np.ndarray:
+    def were_in(self, images: ImageList, splits: list[str]) -> np.ndarray:
         """Mark the images that were in one of these splits, or whose group was."""
+        before = self.splits or Catalog([], {})
         old = _joined([before.splits[split] for split in splits if split in before.splits])
         if self.same_data:
             old_names = set(old.names)
             marked = [name in old_names for name in images.names]
         else:  # files may have been renamed, so they are recognised by their content
             old_digests = {old.digests.get(name) for name in old.names}
+            leaks.contents(images)
             marked = [images.digests[name] in old_digests for name in images.names]
         old_groups = {naming.key(group.lower()) for group in old.groups if group}
         return np.array(marked) | [group in old_groups for group in images.groups]
 
-    def _refuse_trained_groups(self, catalog: Catalog, before: Catalog) -> None:
-        """Refuse to test on new images of a patient whom the network was trained on."""
-        shared = {*catalog.splits["test"].groups} & {*before.splits["train"].groups} - {""}
-        related = not {*catalog.classes}.isdisjoint(before.classes)
-        if shared and related and getattr(self.flags, "weights", None):
-            raise UserError(
-                f"the weights were trained on the groups that could be held out, such as "
-                f"{min(shared)!r}: add images of new groups, {groups.OR_NONE}"
-            )
+
+def _class_by_digest(catalog: Catalog) -> dict[str, str]:
+    return {
+        images.digests[name]: catalog.classes[label]
+        for images in catalog.splits.values()
+        for name, label in zip(images.names, images.labels, strict=True)
+        if name in images.digests
+    }
 
 
 def _joined(parts: list[ImageList]) -> ImageList:

@@ -14,11 +14,11 @@ import utils
 from loading import (
     catalogs,
     image_files,
-    leaks,
     mirrors,
     other_named_sets,
     parent_run,
     scales,
+    seen,
     splitting,
     summary,
 )
@@ -114,6 +114,10 @@ def _with_mirrors(
         return replace(spec, mirrors=flags.mirrors(spec.shape))
     if splitting.is_published(catalog, flags):
         return spec
+    if flags.as_is:
+        return replace(spec, mirrors=[])
+    if getattr(flags, "dry_run", False):  # measuring them takes a training
+        return spec
     square, train = spec.shape[1] == spec.shape[2], catalog.splits["train"]
     if parent and (inherited := parent.mirrors(catalog)) is not None:
         return replace(spec, mirrors=[name for name in inherited if square or name != "diagonal"])
@@ -133,13 +137,14 @@ def describe(catalog: Catalog, spec: InputSpec) -> None:
 
 def seen_in_training(
     catalog: Catalog, flags: LoadingFlags, request: DataRequest, spec: InputSpec
-) -> leaks.Seen:
-    """Return the signatures of all images that the network will have been trained on."""
+) -> seen.Seen:
+    """Return what the network will remember of this training and of all earlier ones."""
     parts = [(request.pretrained and request.pretrained.seen) or {"seen": torch.empty(0).long()}]
     if not (request.train_portion or splitting.is_published(catalog, flags)):
         ours = ["train", "val"] if "val" in catalog.drawn else ["train"]
-        parts += [leaks.signatures(catalog.splits[x], catalog.classes, spec.flatten) for x in ours]
-    return leaks.together(parts)
+        parts += [seen.of_training(catalog.splits[x], catalog.classes, spec.flatten) for x in ours]
+        parts.append(seen.of_test(catalog.splits["test"]))
+    return seen.together(parts)
 
 
 def decode(catalog: Catalog, spec: InputSpec, may_widen: bool, memory: float) -> dict[str, Tensor]:

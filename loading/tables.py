@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import re
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -90,9 +91,18 @@ class Images:
     def folders(self) -> set[str]:
         return {os.path.basename(os.path.dirname(path)).lower() for path in self.root.images}
 
-    def find(self, name: str, split: str, where: str) -> str:
+    def find(
+        self, name: str, split: str, where: str, label: str = "", all_labels: Collection[str] = ()
+    ) -> str:
+        """Of files with one name in several class folders, a row's `label` picks one.
+
+        That is certain only if `all_labels`, those of all rows with this name, have each folder.
+        """
         paths = self.matching(name)
         paths = [path for path in paths if self.split[path] == split] or paths
+        by_folder = {tree.text(os.path.basename(os.path.dirname(path))): path for path in paths}
+        if 1 < len(paths) == len(by_folder) and by_folder.keys() == set(all_labels):
+            return by_folder[label]
         if not paths:
             raise NoSuchImage(f"{where} names {name!r}, which is no image under {self.root.path}")
         if len(paths) > 1:
@@ -227,7 +237,7 @@ def _one_hot(path: Path, columns: Columns, rows: Fields) -> list[int]:
     if others := [columns[n] for n in columns if len({x[n] for x in rows}) > 1 and n not in binary]:
         raise UserError(
             f"{path} could have the classes in {others[0]} or in its columns of 0s and 1s: "
-            "keep only the images' names and the classes"
+            "name the first with --label_column, or keep only the images' names and the 0s and 1s"
         )
     return binary
 
@@ -240,7 +250,9 @@ def label_column(path: Path, columns: Columns, label_names: set[str]) -> int | N
         usual = [n for n in usual if columns[n] == preferred] or usual
     if len(candidates := usual or [*columns]) > 1:
         listed = ", ".join(columns[n] for n in candidates[:10])
-        raise UserError(f"{path} could have the classes in any of {listed}: name that column label")
+        raise UserError(
+            f"{path} could have the classes in any of {listed}: name one with --label_column"
+        )
     label_names.update(columns[n] for n in candidates)
     return candidates[0] if candidates else None
 

@@ -49,6 +49,7 @@ def from_dataset(dataset: Any) -> Listing:
     listing = as_labelled(dataset)
     if has_class_numbers(listing):
         listing = with_class_names(listing, {x: _class_lists(listing, x) for x in listing.splits})
+    listing.has_class_folders = listing.classes is not None
     listing.notes = [f"labels: the Dataset's {'numbers' if listing.classes is None else 'classes'}"]
     return listing
 
@@ -60,6 +61,7 @@ def has_class_numbers(listing: Listing) -> bool:
 def _class_lists(listing: Listing, split: str) -> list[_Classes]:
     """Return each image's list of class names, unless a target_transform has changed its label."""
     lists: list[_Classes] = []
+    names_of: dict[int, _Classes] = {}  # by the owner's identity
     for n, label in enumerate(listing.splits[split][1].tolist()):
         owner, index = source_of(listing.origin[split].dataset, n, label)
         targets = getattr(owner, "targets", None)
@@ -67,8 +69,23 @@ def _class_lists(listing: Listing, split: str) -> list[_Classes]:
             is_changed = getattr(owner, "target_transform", None)
         else:
             is_changed = targets[index] != label
-        lists.append(owner.classes if owner is not None and not is_changed else None)
+        if owner is not None and id(owner) not in names_of:
+            names_of[id(owner)] = _names_by_number(owner)
+        lists.append(None if owner is None or is_changed else names_of[id(owner)])
     return lists
+
+
+def _names_by_number(owner: Any) -> _Classes:
+    """Return a Dataset's class names in the order of its labels, which `class_to_idx` may set."""
+    if not isinstance(numbers := getattr(owner, "class_to_idx", None), dict) or not numbers:
+        return owner.classes
+    names: list[list[str]] = [[] for _ in range(max(len(owner.classes), *numbers.values()) + 1)]
+    for name, number in numbers.items():
+        names[number].append(name)
+    if names[: len(owner.classes)] == [[name] for name in owner.classes]:
+        return owner.classes
+    last = max(numbers.values())  # several folders may share a number, and a number may have none
+    return [" or ".join(map(str, x)) or str(n) for n, x in enumerate(names[: last + 1])]
 
 
 def source_of(dataset: Any, n: int, label: int) -> tuple[Any, int]:
@@ -77,7 +94,8 @@ def source_of(dataset: Any, n: int, label: int) -> tuple[Any, int]:
     That Dataset is None if there is none, or if its classes do not fit the label.
     """
     if (classes := getattr(dataset, "classes", None)) is not None:
-        return dataset if 0 <= label < len(classes) else None, n
+        fits = 0 <= label < len(classes) or label in getattr(dataset, "class_to_idx", {}).values()
+        return dataset if fits else None, n
     if isinstance(dataset, ConcatDataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, n)
         n -= [0, *dataset.cumulative_sizes][part]

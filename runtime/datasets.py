@@ -29,10 +29,10 @@ class ImageList:
     labels: np.ndarray
     groups: np.ndarray  # each image's patient or the like, or "" if it has none
     origin: Any = None  # the data set's folder, or its arrays by name
-    digests: dict[str, str] = field(
-        default_factory=dict
-    )  # a hash of each image read so far, by name
+    digests: dict[str, str] = field(default_factory=dict)  # a hash of each image read, by name
     cache: dict[Any, Any] = field(default_factory=dict)  # decoded pixels and sketches: see leaks.py
+    # For each image that must share a split with others, the name of the first of them.
+    links: dict[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -43,6 +43,11 @@ class ImageList:
             return os.path.join(self.origin, self.names[n])
         array, _, row = self.names[n].rpartition("[")
         return self.origin[array][int(row[:-1])]
+
+    def units(self) -> np.ndarray:
+        """Return a name that all linked images, or all of a group, share. A lone image has ""."""
+        pairs = zip(self.names, self.groups, strict=True)
+        return np.array([self.links.get(name, group) for name, group in pairs], object)
 
     def subset(self, chosen: np.ndarray) -> Self:
         names, labels, groups = self.names[chosen], self.labels[chosen], self.groups[chosen]
@@ -55,16 +60,13 @@ class Catalog:
 
     classes: list[str]
     splits: dict[str, ImageList]  # train, and perhaps val and test
-    listing: str = (
-        ""  # a hash of the images' names and labels, which shows whether they have changed
-    )
+    listing: str = ""  # a hash of the images' names and labels, which shows any change of them
     drawn: list[str] = field(default_factory=list)  # the splits that were taken out of train
     scale: str | None = None  # the range of its arrays' values: see loading/scales.py
     spec: dict[str, Any] | None = None  # the run's InputSpec, once it has been measured
     notes: list[str] = field(default_factory=list)  # what the run prints about the data
-    left_out: list[str] = field(
-        default_factory=list
-    )  # what it prints about the files that it does not use
+    left_out: list[str] = field(default_factory=list)  # what it prints about the unused files
+    reasons: dict[str, str] = field(default_factory=dict)  # why a file is left out or linked
 
     def holding_out(self, split: str, images: ImageList, held: np.ndarray) -> Self:
         """Return a catalog in which the `held` training images form a new split."""
@@ -97,7 +99,7 @@ class Data:
     catalog: Catalog
     fingerprint: str  # changes when the data does
     final_shape: tuple[int, ...]  # the images' shape in train_final.py, at its defaults
-    # Hashes by which the training images can be recognised later: see loading/leaks.py.
+    # Hashes by which the training images can be recognised later: see loading/seen.py.
     seen: dict[str, Tensor] = field(default_factory=lambda: {"seen": torch.empty(0).long()})
 
     def classes_to_train(self) -> Tensor | None:

@@ -74,7 +74,7 @@ class Outcomes(NamedTuple):
         for name in ["top1", "top5"] if classes > 5 else ["top1"]:
             figures[name] = 100 * int(hits[name].sum()) / len(self.labels)
             if images is not None:
-                groups = images.groups
+                groups = images.units()
                 figures[f"{name}_interval"] = intervals.wilson(
                     hits[name], groups, np.ones(len(groups))
                 )

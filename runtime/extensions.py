@@ -15,7 +15,8 @@ _ROOT = Path(__file__).parents[1]
 
 # The flags that each extension declares.
 FLAGS = {
-    "loading/": "image_size in_channels groups splits_of resize flatten".split(),
+    "loading/": """image_size in_channels groups splits_of resize flatten dry_run as_is label_column
+        leave_out is_class merge_spellings""".split(),
     "checkpoints.py": ["weights"],
     "whole_networks/": "skeleton stem head views orthogonal".split(),
     "search_extras/": """fitness table minimise maximise race start_from max_queries max_params
@@ -90,8 +91,8 @@ def flag_classes(script: str) -> list[type]:
 
 def reads_images(flags: Any) -> bool:
     """Tell whether loading/ must read a run's images, because they are the user's or converted."""
-    converts = any(map(vars(flags).get, ("image_size", "in_channels", "groups", "weights")))
-    return converts or not flags.named_set
+    names = {*FLAGS["loading/"], "weights"} - {"splits_of", "resize", "flatten"}
+    return any(map(vars(flags).get, names)) or not flags.named_set
 
 
 def read_images(flags: Any, device: Any, request: Any) -> Any:
@@ -99,6 +100,23 @@ def read_images(flags: Any, device: Any, request: Any) -> Any:
     from loading import reading
 
     return reading.load(flags, device, request)
+
+
+def list_files(flags: Any, catalog: Any, folder: Path) -> None:
+    """Write files.csv, which tells a user what has become of each of their files."""
+    if not flags.named_set:
+        from loading import summary
+
+        summary.write_list(catalog, folder)
+
+
+def dry_run(flags: Any, data: Any, folder: Path) -> Settings | None:
+    """End a run that was only to read its data, and return its result. For any other, None."""
+    if not getattr(flags, "dry_run", False):
+        return None
+    from loading import summary
+
+    return summary.end_dry_run(data.catalog, folder)
 
 
 def named_arrays(name: str, root: Path) -> Any:

@@ -54,8 +54,8 @@ def flag(default: Any, help: str, section: str = RUN, **rules: Any) -> Any:
     metavar     what --help shows in the place of its value
     many        it takes several words
     path        it names a file, so a leading ~ is the home folder
-    describes   "network", "recipe" or "images", or a tuple of them. A training that starts from
-                an earlier run inherits these three kinds of flags: see loading/parent_run.py.
+    describes   "network", "recipe", "images" or "reading", or a tuple of them. A run that starts
+                from an earlier one inherits these kinds of flags: see loading/parent_run.py.
     on_resume   "free": a resumed run may change it for that time.
                 "amend": a resumed run may change it, and config.json then has the new value.
     """
@@ -100,7 +100,7 @@ class Flags:
 
     @classmethod
     def describing(cls, subject: str) -> list[str]:
-        """Return the names of the flags that describe the "network", "recipe" or "images"."""
+        """Return the names of the flags that describe this subject, such as "network"."""
         fields = cls.fields().items()
         return [name for name, x in fields if subject in words(x.metadata.get("describes", ()))]
 

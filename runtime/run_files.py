@@ -57,33 +57,35 @@ def load_tensors(path: Path) -> Any:
 
 
 def write_splits(folder: Path, catalog: Catalog) -> None:
-    rows = [["split", "image", "label", "class", "group", "digest"]]
+    rows = [["split", "image", "label", "class", "group", "digest", "linked_to"]]
     for split, images in catalog.splits.items():
         for name, label, group in zip(images.names, images.labels, images.groups, strict=True):
-            digest = images.digests.get(name, "")
-            rows.append([split, name, str(label), catalog.classes[label], group, digest])
+            digest, link = images.digests.get(name, ""), images.links.get(name, "")
+            rows.append([split, name, str(label), catalog.classes[label], group, digest, link])
     utils.write_csv(folder / "splits.csv", rows, "utf-8-sig")
 
 
 def _read_splits(path: Path, facts: dict[str, Any]) -> Catalog:
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         rows = [[x.removeprefix("'") for x in row] for row in csv.reader(file) if row][1:]
-    if not all(map(_is_as_written, rows)) or {"train", "test"} - {row[0] for row in rows}:
+    is_whole = {"train", "test"} <= {row[0] for row in rows} and len(set(map(len, rows))) == 1
+    if not (is_whole and all(map(_is_as_written, rows))):
         raise UserError(
             f"{path} is not as the run wrote it: restore it or, if the data is as it was, delete it"
         )
-    split_of_row, names, numbers, _, groups, digests = np.array(rows, object).T
-    labels, digest_of = numbers.astype(int), dict(zip(names, digests, strict=True))
-    images = ImageList(names, labels, groups, digests={k: x for k, x in digest_of.items() if x})
+    split_of_row, names, numbers, _, groups, digests, *links = np.array(rows, object).T
+    images = ImageList(names, numbers.astype(int), groups)
+    images.digests = {name: x for name, x in zip(names, digests, strict=True) if x}
+    images.links = {name: x for column in links for name, x in zip(names, column, strict=True) if x}
     splits = {split: images.subset(split_of_row == split) for split in dict.fromkeys(split_of_row)}
     return Catalog(facts["spec"]["classes"], splits, **facts)
 
 
 def _is_as_written(row: list[str]) -> bool:
     """Check a row of splits.csv. A spreadsheet may change delimiters, or round a digest."""
-    if len(row) != 6:
+    if len(row) not in (6, 7):  # the last column is optional
         return False
-    split, _, label, _, _, digest = row
+    split, _, label, _, _, digest, *_ = row
     hexadecimal = re.fullmatch("([0-9a-f]{16})?", digest)
     return split in ("train", "val", "test") and label.isdecimal() and bool(hexadecimal)
 

@@ -235,4 +235,5 @@ class RunFlags(DataFlags):
     def data_source(self) -> Settings:
         """Return the settings by which evaluate.py finds a network's data set again."""
         stored = self.stored()
-        return {name: stored.get(name) for name in ("dataset", "data", "max_images", "groups")}
+        names = "dataset", "data", "max_images", "groups", *self.describing("reading")
+        return {name: stored.get(name) for name in names}

@@ -109,6 +109,7 @@ class RunFolder:
         self.record(**self.settings | about, processes=devices.world_size(), code=self.code)
         if data and utils.is_main():
             run_files.write_splits(self.path, data.catalog)
+            extensions.list_files(self.flags, data.catalog, self.path)
 
     def _resume(self, run: Run, data: Data | None, owner: Any) -> None:
         """Load the checkpoint into `owner`, and bring the folder's files up to date."""

@@ -32,7 +32,7 @@ _RESERVED = """format genotype fitness front finalists verdict shortfall folder 
 _OF_SUPERNET = """decode decode_k bn learning_rate learning_rate_min momentum nesterov weight_decay
     grad_clip orthogonal cutout cutout_length""".split()
 _OF_ANY_TRAINING = "batch_size accumulate precision no_amp eval_batch_size".split()
-_OF_IMAGES = "max_images image_size train_portion splits_of mirror backend".split()
+_OF_IMAGES = "max_images image_size train_portion splits_of mirror backend dry_run".split()
 # The search that chooses among cells for the papers' network by training them.
 _CHOOSING_CELLS = """--preset fast --algo nevonas --finalists 24 --keep_fittest --batch_size 64
     --train_portion 0.8""".split()

@@ -53,7 +53,7 @@ def test_class_figures_are_those_counted_from_predictions(capsys):
     assert found["latency"] > 0 and Path("run/confusion.png").exists()
 
 
-def test_trained_images_are_never_tested_on_and_new_ones_all_are():
+def test_its_own_data_keeps_its_test_split_and_of_other_data_all_new_images_count():
     def split(name):
         found = splitting.open_splits(ImageRunFlags(dataset="set"), DataRequest())[0]
         return set(image_files.paths(found.splits[name]))
@@ -67,7 +67,7 @@ def test_trained_images_are_never_tested_on_and_new_ones_all_are():
         assert len(split("test") ^ held_out) <= 2
         held_out = split("test")
     assert held_out & trained  # by today's draw, which the run's own splits overrule
-    assert count_tested() == 18 + len({path for path in held_out if "/00" in path})
+    assert count_tested() == 18
     shutil.copytree("set", "copy")
     assert count_tested(dataset="copy") == 18 + 8
     image_folder("new", "ac", 7, shape=(9, 9, 3))

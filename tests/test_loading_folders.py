@@ -197,7 +197,7 @@ def test_a_link_back_up_is_not_followed(link, target):
         ("test/a/1 test/b/1", "", "no train split"),
         ("images/1", "id,label\n1,a\n2,b", "line 3 names '2', which is no image"),
         ("images/1", "id,label\n1,a\n1,b", "and an earlier line as 'a'"),
-        ("images/1", "id,age,sex\n1,a,b", "any of age, sex: name that column label"),
+        ("images/1", "id,age,sex\n1,a,b", "any of age, sex: name one with --label_column"),
         ("images/1", "id,label\n1,a,b", "3 fields for 2 columns"),
         ("images/a/1 images/b/1", "id,label\n1,a", "give its path"),
         ("images/1", "id,label\n1,\udce9", "save it as UTF-8"),

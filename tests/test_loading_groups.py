@@ -1,5 +1,6 @@
 """Tests of loading/groups.py."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +70,64 @@ def test_groups_stay_on_one_side_unless_there_are_to_be_none(way):
     assert sum(patients_on_each_side(**settings | {"groups": "none"}).values()) > 10
 
 
+def in_folders(names, each, pattern="{c}/{name}/{n}.png"):
+    for c, name, n in itertools.product("ab", names, range(each)):
+        save_noise(pattern.format(c=c, name=name, n=n))
+
+
+def numbered(form, count):
+    return [form.format(n + 1) for n in range(count)]
+
+
+WORDS = "dent scratch crack stain hole burr rust chip warp".split()
+
+
+@pytest.mark.parametrize(
+    ("names", "each", "pattern", "reading"),
+    [
+        (WORDS[:2], 10, "{c}/{name}/{n}.png", "kinds"),
+        (WORDS[:6], 3, "{c}/{name}/{n}.png", "kinds"),
+        (numbered("type{}", 9), 3, "{c}/{name}/{n}.png", "kinds"),
+        (numbered("2024-{:02}", 12), 3, "{c}/{name}/{n}.png", "kinds"),
+        (numbered("{}", 3), 5, "{c}/{name}/{n}.png", "kinds"),
+        (numbered("patient{}", 5), 2, "{c}/north/2024/{name}/day1/{n}.png", "groups"),
+        ([f"subject_{x}" for x in "abcde"], 2, "{c}/{name}/{n}.png", "groups"),
+        (numbered("S{}", 9), 2, "{c}/{n}x/{name}/{n}.png", "groups"),
+        (numbered("patient{}", 3), 3, "{c}/north/{name}/{n}.png", "subfolder:2"),
+        (numbered("{}", 6), 3, "{c}/{name}/{n}.png", "subfolder"),
+        (WORDS, 2, "{c}/{name}/{n}.png", "subfolder"),
+    ],
+)
+def test_subfolders_are_groups_only_where_that_is_plain(names, each, pattern, reading, capsys):
+    in_folders(names, each, pattern)
+    settings = {"groups": reading} if reading.startswith("subfolder") else {}
+    if settings:
+        with pytest.raises(
+            UserError, match=f"Add --groups {reading} for the first, or --groups none"
+        ):
+            loaded_set()
+    splits = loaded_set(**settings).catalog.splits
+    trained = {name for name in names if any(f"/{name}/" in x for x in splits["train"].names)}
+    if reading == "kinds":
+        assert trained == set(names) and not any(splits["train"].groups)
+    else:
+        held = sorted(name.lower().replace("_", " ") for name in set(names) - trained)
+        assert sorted(set(splits["test"].groups)) == held
+        assert f"groups held out to test: {', '.join(held)}\n" in capsys.readouterr().out
+
+
+def test_kinds_may_be_in_both_of_a_users_splits():
+    for split in "train", "test":
+        in_folders(WORDS[:3], 2, split + "/{c}/{name}/{n}.png")
+    assert len(loaded_set().splits["test"]) == 12
+
+
+def test_a_column_of_a_few_scenes_holds_kinds(capsys):
+    in_a_table("file,scene,label", lambda n: WORDS[n // 8])()
+    assert not any(loaded_set().catalog.splits["train"].groups)
+    assert "the values of scene are no groups (--groups scene" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("column", ["age_group", "patient_age", "annotator"])
 def test_other_columns_are_no_groups(column):
     in_a_table(f"file,{column},label", lambda n: n // 20)()
@@ -78,7 +137,7 @@ def test_other_columns_are_no_groups(column):
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
-        (in_a_table("file,patient,label", lambda n: n % 2), "no group can be held out"),
+        (in_a_table("file,patient,label", lambda n: n % 2), "Add --groups patient"),
         (in_a_table("file,patient,label", lambda n: "" if n % 4 else n), "has no group"),
         (
             in_a_table("file,patient,split,label", lambda n: f"{n % 3},{('test', 'train')[n > 9]}"),

@@ -106,24 +106,70 @@ def classes_by_file(**settings):
 
 
 @pytest.mark.parametrize(
-    ("written", "meant"),
+    ("written", "flags", "meant"),
     [
-        ("cat|cat|Cat|dog|NA", "cat|cat|cat|dog|"),
-        ("0|1|1.0|nan|?", "0|1|1||"),
-        ("sea lion|sea lion|Sea_Lion|none|Unlabeled", "sea lion|sea lion|sea lion|none|"),
-        ("a|A|na|+|-", "a|A|na|+|-"),
+        ("cat|cat|Cat|dog|NA", {"merge_spellings": True, "leave_out": "NA"}, "cat|cat|cat|dog|"),
+        ("AA|Aa|aa|dog|NA", {"is_class": ["AA", "Aa", "aa", "NA"]}, "AA|Aa|aa|dog|NA"),
+        ("AA|Aa|nan|1|1.0", {"as_is": True}, "AA|Aa|nan|1|1.0"),
+        ("0|1|1.0|NA|?", {}, "0|1|1||"),
+        ("a b|a b|A_b|none|Unlabeled", {"merge_spellings": True}, "a b|a b|a b|none|"),
+        ("a|A|na|+|-", {}, "a|A|na|+|-"),
     ],
 )
-def test_spellings_of_one_class_and_of_none(written, meant):
+def test_spellings_of_one_class_and_of_none(written, flags, meant):
     save_noise(*(f"images/{n}.png" for n in range(15)))
     write_table("file,label", (f"{n}.png,{written.split('|')[n % 5]}" for n in range(15)))
-    assert classes_by_file() == {str(n): x for n in range(15) if (x := meant.split("|")[n % 5])}
+    wanted = {str(n): x for n in range(15) if (x := meant.split("|")[n % 5])}
+    assert classes_by_file(**flags) == wanted
+    if flags.keys() - {"as_is"}:
+        with pytest.raises(UserError, match=r"--is_class .* (--leave_out|--merge_spellings)"):
+            loaded_set()
+
+
+@pytest.mark.parametrize("name", ["no_label", "null", "NA", "-", "unlabeled", "ONE"])
+def test_a_full_folder_is_never_dropped_or_merged_for_its_name(name):
+    save_noise(*(f"{c}/{n}.png" for c in ("0", "one", name) for n in range(5)))
+    with pytest.raises(UserError, match=f"--is_class .*{name}"):
+        loaded_set()
+    assert name in loaded_set(is_class=[name, "one"]).spec.classes
+
+
+def test_a_repositorys_root_is_not_two_classes():
+    save_noise(*(f"Dataset/{c}/{n}.png" for c in range(3) for n in range(5)))
+    save_noise(*(f"Examples/{c}.png" for c in range(3)))
+    with pytest.raises(UserError, match=r"--is_class Dataset .* --dataset .*set/Dataset"):
+        loaded_set()
+    assert loaded_set(leave_out="Examples").spec.classes == ["0", "1", "2"]
+
+
+def test_a_table_may_repeat_a_name_that_several_class_folders_have():
+    save_noise(*(f"train/{c}/{n}.png" for c in "ab" for n in range(5)))
+    write_table("filename,class", (f"{n}.png,{c}" for c in "ab" for n in range(5)), "train.csv")
+    train = loaded_set().catalog.splits["train"]
+    assert [name[6] for name in train.names] == ["ab"[label] for label in train.labels]
+
+
+def test_label_column_names_one_of_a_tables_columns_even_with_spaces_between_them():
+    save_noise(*(f"images/{n}.png" for n in range(12)))
+    write_table("", (f"images/{n}.png  {n % 2:.1f}     {'xy'[n > 5]}" for n in range(12)))
+    with pytest.raises(UserError, match="any of column2, column3: name one with --label_column"):
+        loaded_set()
+    assert classes_by_file(label_column="column3") == {str(n): "xy"[n > 5] for n in range(12)}
+
+
+@pytest.mark.parametrize("flag", ["label_column", "leave_out", "is_class"])
+def test_a_name_that_the_data_lacks_is_refused(flag):
+    save_noise(*(f"{n % 2}/{n}.png" for n in range(12)))
+    with pytest.raises(UserError, match=f"--{flag} other cannot be used"):
+        loaded_set(**{flag: "other"})
+    with pytest.raises(UserError, match=f"--{flag} cannot be used"):
+        loaded_set(dataset="shapes", **{flag: "other"})
 
 
 def test_folders_are_spelt_likewise(capsys):
     folders = "train/cat", "train/dog", "train/no_label", "test/Cat", "test/DOG"
     save_noise(*(f"{x}/{k}{n}.png" for k, x in enumerate(folders) for n in range(3 - k // 3)))
-    assert {name[0]: x for name, x in classes_by_file().items()} == dict(
+    assert {name[0]: x for name, x in classes_by_file(leave_out="no_label").items()} == dict(
         zip("0134", ["cat", "dog"] * 2, strict=True)
     )
     assert "3 images labelled 'no_label'" in capsys.readouterr().out
@@ -140,6 +186,7 @@ def test_folders_are_spelt_likewise(capsys):
         ("train.txt", "", lambda n: f"images/{n}.png {n % 2}"),
         ("labels.csv", "file,finding,notes", lambda n: f"{n}.png,{n % 2},seen {n}"),
         ("labels.csv", "file,speaker", lambda n: f"{n}.png,{n % 2}"),
+        ("data.csv", "image,animal", lambda n: f"{n}.png,{n % 2}"),
     ],
 )
 def test_the_column_of_the_classes(name, header, row):

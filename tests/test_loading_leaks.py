@@ -102,29 +102,26 @@ def test_copies_leave_a_users_own_test_split_and_are_never_tested_on(script, var
     save_twice("set/train", "set/test", variant, range(20))
     streamed = TRAIN | {"workers": 0, "auxiliary": False, "dataset": "set", "max_images": None}
     settings = streamed if script is train_imagenet else SMALL
-    with pytest.raises(
-        UserError, match="all of the test images are near-duplicates of training images"
-    ):
+    with pytest.raises(UserError, match="all of the test images are duplicates of training images"):
         script.train(**settings)
     save_noise("test/0/new.png", "test/1/new.png")
     script.train(**settings, save="run")
-    assert "left out: 20 test images that are near-duplicates" in capsys.readouterr().out
+    assert "left out: 20 test images that are duplicates" in capsys.readouterr().out
     assert count_tested(workers=0) == count_tested(workers=0, dataset="set/test") == 2
     with pytest.raises(UserError, match="trained on all of the images"):
         count_tested(dataset="set/train")
 
 
-def test_fine_tuning_and_evaluate_leave_out_the_same_images(capsys):
+def test_a_lone_checkpoint_knows_its_test_images_under_other_names(capsys):
     image_folder("set", count=50)
     train(**SMALL, save="first")
     for path in Path("set").glob("*/*.png"):
         path.rename(path.with_stem(f"new{path.stem}"))
     shutil.copy("first/checkpoint.pt", "alone.pt")  # which has no splits.csv beside it
     tuned = train(**SMALL, weights="alone.pt", save="run")
-    fresh = count_tested()
-    assert f"left out: {20 - fresh} test images" in capsys.readouterr().out and 0 < fresh < 12
+    assert count_tested() == 20 and "left out" not in capsys.readouterr().out
     assert tuned["top1"] == evaluate.evaluate(weights="run")["top1"]
     assert train(resume="run", epochs=2)["top1"] == evaluate.evaluate(weights="run")["top1"]
     train(**SMALL, weights="first", save="beside")
-    before, now = (stored_splits(run)["test"] for run in ("first", "beside"))
-    assert sorted(name.replace("new", "") for name in now) == sorted(before)
+    before, *now = (stored_splits(run)["test"] for run in ("first", "run", "beside"))
+    assert [sorted(name.replace("new", "") for name in x) for x in now] == [sorted(before)] * 2

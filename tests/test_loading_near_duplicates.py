@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from loading import image_files, near_duplicates
+from loading import image_files, leaks, near_duplicates
 
 
 def sketches(images):
@@ -27,6 +27,16 @@ def test_planted_copies_are_found_and_nothing_else(count):
     wanted = {(int(original), count + n) for n, original in enumerate(planted)}
     assert pairs(rows, np.zeros(len(rows))) == wanted
     assert not pairs(rows, np.arange(len(rows)) >= count)
+
+
+@pytest.mark.parametrize("copies", [32, 33, 34, 100, 1500])
+def test_any_number_of_copies_is_one_set(copies):
+    rng = np.random.default_rng(copies)
+    scenes = np.arange(8 * copies + 50).clip(max=8 * copies - 1) // copies
+    scenes[-50:] = 8 + np.arange(50)  # which have no copy
+    rows = rng.normal(size=(58, 44))[scenes] + rng.normal(0, 0.01, (len(scenes), 44))
+    found = leaks.linked([range(len(rows))], near_duplicates.pairs(rows, 0 * scenes).tolist())
+    assert len(set(found)) == len(set(zip(found, scenes, strict=True))) == 58
 
 
 def test_images_that_all_look_alike_are_no_copies():

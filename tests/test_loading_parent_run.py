@@ -54,7 +54,7 @@ def test_new_images_of_known_groups_stay_on_their_groups_side():
     before, now = (stored_splits(run)["test"] for run in ("run", "tuned"))
     assert sorted(name.replace("7_", "1_") for name in now) == sorted(before)
     units([n for n in range(40) if f"images/1_{n}.png" not in before], week=8)
-    with pytest.raises(ValueError, match=r"trained on the groups.*--groups none"):
+    with pytest.raises(ValueError, match=r"trained on all of the images and groups.*--groups none"):
         train(**BARE, weights="run")
 
 
@@ -79,7 +79,14 @@ def test_fine_tuning_keeps_the_classes_that_a_batch_lacks(batch):
     common = {"epochs": 4, "batch_size": 16, "device": "cpu", "no_flip": True}
     train(**common, dataset="set.npz", arch="ResNet", init_channels=4, num_cells=1, save="run")
     colours("batch.npz", batch, 1)
-    train(**common, dataset="batch.npz", weights="run", learning_rate=0.01, save="tuned")
+    train(
+        **common,
+        dataset="batch.npz",
+        weights="run",
+        learning_rate=0.01,
+        merge_spellings=True,
+        save="tuned",
+    )
     before, tuned = checkpoints.load("run"), checkpoints.load("tuned")
     assert tuned.spec.classes == before.spec.classes + ["d-class"] * ("d" in batch)
     assert tuned.spec.mean == before.spec.mean

@@ -1,6 +1,7 @@
 """Tests of loading/torch_datasets.py."""
 
 import collections
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support import (
     TRAIN_201,
     count_tested,
     image_folder,
+    loaded,
     loaded_set,
 )
 from train_final import train
@@ -88,3 +90,22 @@ def test_a_file_is_not_guessed_into_the_shape_that_a_transform_gave():
     found = evaluate.evaluate(weights="run", predict="set/a/0.png", resize="stretch")
     wanted = checkpoints.load("run").probabilities(images[0][0]).max().item()
     assert found["confidences"]["set/a/0.png"] == pytest.approx(wanted, abs=1e-3)
+
+
+def test_the_names_follow_class_to_idx():
+    class ByValue(ImageFolder):
+        def find_classes(self, directory):
+            names, _ = super().find_classes(directory)
+            return names, {name: n for n, name in enumerate(sorted(names, key=int))}
+
+    dataset = ByValue(image_folder("set", ["0", "1", "2", "10"]))
+    catalog = loaded(dataset).catalog
+    train = catalog.splits["train"]
+    folders = [Path(dataset.samples[int(name[6:-1])][0]).parent.name for name in train.names]
+    assert [catalog.classes[label] for label in train.labels] == folders
+
+
+def test_continuous_targets_are_refused_as_such():
+    images = torch.rand(60, 1, 8, 8)
+    with pytest.raises(ValueError, match="continuous targets"):
+        loaded(torch.utils.data.TensorDataset(images, images.mean((1, 2, 3))))
