@@ -234,6 +234,17 @@ def load(weights: str | Path, arch: Any = None, **sizes: int | None) -> Classifi
     return Classifier(net.eval(), spec, blueprint, run, *recorded)
 
 
+def load_supernet(run: str | Path, **settings: Any) -> Any:
+    """Load a search's supernet, or a state dict of one, and freeze it.
+
+    Its `score(cell)` is the fitness that a search with --supernet and these settings gives a cell.
+    """
+    extensions.need("weight_sharing/", "load_supernet")
+    from weight_sharing import trained
+
+    return trained.load(run, settings)
+
+
 def resized(blueprint: Blueprint, flags: dict[str, Any]) -> Blueprint:
     """Return a blueprint with the width and depth of these flags, where they are given."""
     depth = flags.get(space_of(genotypes.parse(blueprint.genotype)).depth_flag)

@@ -66,7 +66,8 @@ def _parser(with_name: bool) -> Parser:
         "--settings",
         nargs="+",
         metavar="FLAGS",
-        help="the rows of custom, ranking or benchmark: for each, search flags in quotes",
+        help="the rows of custom, ranking or benchmark: for each, search flags in quotes, "
+        "perhaps after a name and a colon",
     )
     add(
         "--train",
@@ -164,7 +165,7 @@ def _options(args: Any) -> Settings:
 
 def _new_plan(args: Any, rest: list[str], folder: Path) -> Plan:
     _check(args.name, args, rest)
-    if args.name == "custom" and not args.settings:
+    if args.name == "custom" and not (args.settings or args.python_rows):
         raise UserError("custom needs --settings")
     if args.name == "compare" and not args.arch:
         raise UserError("compare needs --arch")
@@ -241,10 +242,18 @@ def _parse(argv: list[str]) -> tuple[Any, list[str]]:
     return _parser(with_name=is_named or not is_resumed).parse_known_args(argv)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, rows: dict[str, Any] | None = None) -> None:
+    """Run an experiment. `rows` are further rows of ranking or custom, by name.
+
+    Each is a function of a cell, a subclass of `train_search.Supernet`, or a dict of settings. A
+    dict may hold functions, and such a subclass under the key "Supernet".
+    """
     with utils.one_line_errors():
         argv = _with_lone_flags_quoted(utils.command_line(argv))
         args, rest = _parse(argv)
+        args.python_rows = {label: plans.python_row(label, x) for label, x in (rows or {}).items()}
+        if rows and args.name not in ("ranking", "custom"):
+            raise UserError("rows from Python need the whole command of ranking or custom")
         if not (args.name or args.resume):
             raise UserError(f"name one of {', '.join(_names())}")
         folder, overrides = _folder(args), Settings()
@@ -252,6 +261,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             plan = _new_plan(args, rest, folder)
         else:
             plan, overrides = _stored_plan(args, rest, folder)
+        plan = plan.with_code(args.python_rows)
         kinds: dict[str, type[series.Experiment]] = {
             "benchmark": benchmark.Benchmark,
             "compare": comparison.Comparison,

@@ -82,7 +82,18 @@ class _Cell(MixedNodes):
         return concat(self.mix(inputs, weights[int(self.reduction)]))
 
 
-class Network(nn.Module):
+class Mixing(nn.Module):
+    """The base of both supernets."""
+
+    classifier: nn.Linear
+    runs_one_path = False  # weight_sharing/paths.py has supernets that do
+
+    def mixing_weights(self, alpha: Tensor) -> Tensor:
+        """Return the weight of each operation on each edge."""
+        return alpha.to(self.classifier.weight).softmax(-1)
+
+
+class Network(Mixing):
     """The DARTS-space supernet. The papers' has C = 16 and 8 layers."""
 
     def __init__(
@@ -107,7 +118,7 @@ class Network(nn.Module):
         self.classifier = nn.Linear(widths[-1], num_classes)
 
     def forward(self, images: Tensor, alpha: Tensor) -> Tensor:
-        weights = alpha.to(self.classifier.weight).softmax(-1)
+        weights = self.mixing_weights(alpha)
         s0 = s1 = self.stem(images)
         for cell in self.cells:
             s0, s1 = s1, cell(s0, s1, weights)
@@ -122,7 +133,7 @@ class _Cell201(MixedNodes):
         return self.mix([x], weights)[-1]
 
 
-class Network201(nn.Module):
+class Network201(Mixing):
     """The NAS-Bench-201 supernet, with a 6x5 alpha. The papers' has C = 16 and 5 cells a stage."""
 
     def __init__(
@@ -139,7 +150,7 @@ class Network201(nn.Module):
         self.classifier = nn.Linear(4 * C, num_classes)
 
     def forward(self, images: Tensor, alpha: Tensor) -> Tensor:
-        weights = alpha.to(self.classifier.weight).softmax(-1)
+        weights = self.mixing_weights(alpha)
         x = self.stem(images)
         for cell in self.cells:
             x = cell(x, weights) if isinstance(cell, MixedNodes) else cell(x)

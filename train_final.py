@@ -26,7 +26,7 @@ from runtime.datasets import Data, DataRequest
 from runtime.flags import IMAGES, NETWORK, TRAINING, flag, like
 from runtime.presets import Settings
 from runtime.run_flags import LAYERS, NUM_CELLS, WIDTH, RunFlags
-from runtime.run_folder import RunFolder
+from runtime.run_folder import Log, RunFolder
 from runtime.spaces import DARTS, NB201, Space, space_of
 from runtime.training import Learner, cosine
 from utils import say
@@ -276,13 +276,13 @@ class TrainFlags(RunFlags):
         return self.learning_rate * share * warm_up
 
 
-def run(kind: type[TrainFlags], given: Settings) -> dict[str, Any]:
+def run(kind: type[TrainFlags], given: Settings, log: Log | None = None) -> dict[str, Any]:
     """Run a whole training. train_imagenet.py calls this too, with its own `kind` of flags."""
     flags = _flags(kind, given)
     with torch.device("meta"):  # refuses a network that cannot be built, before any image is read
         flags.blueprint().build(2, 3)
     pretrained = extensions.pretrained_network(flags)  # None, unless this is a fine-tuning
-    folder = RunFolder(flags, "train")
+    folder = RunFolder(flags, "train", log)
     device = devices.choose_device(flags.gpu, flags.device)
     with devices.running(device):
         stored, needs_val = folder.stored_splits(), flags.keep == "best"
@@ -302,6 +302,7 @@ def run(kind: type[TrainFlags], given: Settings) -> dict[str, Any]:
                 line = trainer.epoch()
                 folder.record(fast_paths=trainer.backend.in_use())
                 folder.save(trainer.state_dict())
+                folder.log(line)
                 _print_epoch(line, flags.epochs)
             result = folder.write_result(trainer.result())
     _print_result(result, folder)
@@ -351,12 +352,13 @@ def _print_result(result: dict[str, Any], folder: RunFolder) -> None:
     say(f"to use it: {folder.prediction_command()}")
 
 
-def train(**settings: Any) -> dict[str, Any]:
+def train(*, log: Log | None = None, **settings: Any) -> dict[str, Any]:
     """Train a network, and return the content of its result.json, with the run's `folder` added.
 
     The settings have the flags' names. `dataset` may also be a torch Dataset of (image, label).
+    `log` is called with each epoch's line of the history.
     """
-    return run(TrainFlags, settings)
+    return run(TrainFlags, settings, log)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -20,6 +20,7 @@ from loading import image_stream
 from loading.flags import ImageFlags
 from runtime.datasets import Data, DataRequest
 from runtime.flags import SPEED, flag, like
+from runtime.run_folder import Log
 from train_final import TrainFlags
 
 
@@ -92,9 +93,9 @@ def imagenet_folder(data: Path) -> str:
     return str(data if (data / "train").is_dir() else data / "imagenet")
 
 
-def train(**settings: Any) -> dict[str, Any]:
+def train(*, log: Log | None = None, **settings: Any) -> dict[str, Any]:
     """Train a network, and return the content of its result.json, with the run's `folder` added."""
-    return train_final.run(ImageNetFlags, settings)
+    return train_final.run(ImageNetFlags, settings, log)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -30,7 +30,7 @@ from runtime.flags import DETAILS, IMAGES, NETWORK, SEARCH, TRAINING, flag
 from runtime.members import Member
 from runtime.presets import Settings, words
 from runtime.run_flags import LAYERS, NUM_CELLS, WIDTH, DataFlags, RunFlags
-from runtime.run_folder import RunFolder
+from runtime.run_folder import Log, RunFolder
 from runtime.search_state import Search
 from runtime.spaces import SPACES
 from runtime.training import Learner, cosine
@@ -77,6 +77,7 @@ def evaluate(run: Search, fitness: Fitness, genes: np.ndarray, parents: int = 0)
 
 def evolve(run: Search) -> None:
     """Run all generations. Any other algorithm takes one of the papers' two loops."""
+    run.fitness.prepare(run)  # the papers' supernet needs nothing here
     loop = nevonas if run.algorithm.parents_compete else evnas
     loop(run, run.algorithm, run.fitness)
 
@@ -98,11 +99,16 @@ class Supernet(Fitness):
         self.learner = Learner(self.backend, self.loss, flags, self._score_one_batch)
         self.training = Progress("training the supernet", flags.generations)
 
-        first_images = torch.cat(self.learner.steps(len(self.train_images)))[:_CALIBRATION_IMAGES]
-        self.calibration, _ = next(self.train_images.batches([first_images]))
+        self.learner.steps(len(self.train_images))  # which refuses too small a batch
+        self.calibration = self.calibration_images(flags.seed)
         # With batch statistics the score depends on the batch size, so that is the authors' 1,024.
         asked = flags.eval_batch_size or (1024 if flags.bn == "batch" else None)
         self.eval_batch_size = evaluation.eval_batch_size(asked, device, shape)
+
+    def calibration_images(self, seed: int) -> Tensor:
+        """Return the first images of the first epoch."""
+        order = np.random.default_rng([seed, 0]).permutation(len(self.train_images))
+        return next(self.train_images.batches([torch.from_numpy(order[:_CALIBRATION_IMAGES])]))[0]
 
     def loss(self, alpha: Tensor, images: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(self.backend(images, alpha), labels)
@@ -147,9 +153,14 @@ class Supernet(Fitness):
         with self.keeping_statistics():
             return devices.measure_each(count, candidates, self.device, self.scoring)
 
-    @torch.no_grad()
     def count_correct(self, alpha: Tensor, start: int, stop: int) -> Tensor:
         """Count one candidate's correct answers on the validation images from `start` to `stop`."""
+        labels, predictions, *_ = self.predict(alpha, start, stop).T
+        return (labels == predictions).sum()
+
+    @torch.no_grad()
+    def predict(self, alpha: Tensor, start: int, stop: int) -> Tensor:
+        """Return a row of `evaluation.Outcomes` for each of those images."""
 
         def predict(backend: Any) -> Tensor:
             logits_of, indices = backend.scorer(alpha, self.calibration), torch.arange(start, stop)
@@ -161,8 +172,7 @@ class Supernet(Fitness):
         # only time in a candidate's scoring that the CPU waits for the GPU.
         if self.backend.options.dtype != torch.float32 and not rows.isfinite().all():
             rows = predict(self.backend.exact())
-        labels, predictions = rows[:, 0], rows[:, 1]
-        return (labels == predictions).sum()
+        return rows
 
     @contextmanager
     def keeping_statistics(self) -> Iterator[None]:
@@ -195,19 +205,21 @@ class SearchFlags(RunFlags):
     algo: str = flag(
         "evnas",
         "the search algorithm: evnas (a genetic algorithm), nevonas (NSGA-II), random, regularized "
-        "(regularised evolution), or surrogate (for a fitness that is expensive)",
+        "(regularised evolution), surrogate (for a fitness that is expensive), or one of the "
+        "baselines darts, gdas, rsps, spos and fairnas",
     )
     space: str = flag("darts", "the search space: DARTS's or NAS-Bench-201's", choices=SPACES)
     preset: str = flag(
         "paper",
         "the kind of search. paper follows the papers, and authors follows their programs. fast "
-        "scores cells without training. own evolves whole networks for your images. demo is tiny.",
-        choices=("paper", "authors", "fast", "own", "demo"),
+        "scores cells without training. single_path trains a supernet one cell at a time, and "
+        "then evolves on it. own evolves whole networks for your images. demo is tiny.",
+        choices=("paper", "authors", "fast", "single_path", "own", "demo"),
     )
 
     generations: int = flag(
         50,
-        "the number of generations; in each, a supernet trains for one epoch",
+        "the number of generations; in each, a supernet trains for one epoch, unless it is frozen",
         SEARCH,
         low=1,
         alias="epochs",
@@ -343,6 +355,11 @@ class SearchFlags(RunFlags):
         return True
 
     @property
+    def round_robin(self) -> bool:
+        """Whether the individuals take turns to train a supernet."""
+        return self.uses_supernet
+
+    @property
     def builds_networks(self) -> bool:
         return True
 
@@ -377,6 +394,9 @@ class SearchFlags(RunFlags):
         request = datasets.DataRequest(self.space, stored, self.train_portion, full_size=False)
         return datasets.load(self, device, request)
 
+    def for_supernet(self, data: Data) -> Data:
+        return data
+
 
 def batch_size_for_everyone(flags: SearchFlags, images: int, may_lower: bool) -> int:
     """Return a batch size at which the round robin reaches every individual in each generation."""
@@ -395,28 +415,31 @@ def batch_size_for_everyone(flags: SearchFlags, images: int, may_lower: bool) ->
 
 
 def new_search(flags: SearchFlags, data: Data, device: torch.device, folder: Any) -> Search:
-    supernet: Any = Supernet(flags, data, device) if flags.uses_supernet else None
-    extended = extensions.extended_search(flags, supernet, data, device, folder)
-    return extended or Search(flags, supernet, data, folder)
+    its_supernet: Any = None
+    if flags.uses_supernet:
+        its_supernet = Supernet(flags, flags.for_supernet(data), device)
+    extended = extensions.extended_search(flags, its_supernet, data, device, folder)
+    return extended or Search(flags, its_supernet, data, folder)
 
 
-def search(dataset: Any = None, **settings: Any) -> dict[str, Any]:
+def search(dataset: Any = None, *, log: Log | None = None, **settings: Any) -> dict[str, Any]:
     """Run a search, and return the content of its result.json, with the run's `folder` added.
 
     The settings have the flags' names. `dataset` may also be a torch Dataset of (image, label).
+    `log` is called with each line of the history.
     """
     given = settings if dataset is None else settings | {"dataset": dataset}
     flags = resuming.resumed_flags(SearchFlags, given)
     if not flags:
         flags = SearchFlags.resolve(given | {"resume": None})
         flags.refuse_unused(given)
-    folder = RunFolder(flags, f"{flags.algo}-{flags.space}")
+    folder = RunFolder(flags, f"{flags.algo}-{flags.space}", log)
     device = devices.choose_device(flags.gpu, flags.device)
     with devices.running(device):
         data = flags.load_data(device, folder.stored_splits())
         if only_read := extensions.dry_run(flags, data, folder.path):
             return only_read
-        if flags.uses_supernet and not flags.resume:
+        if flags.round_robin and not flags.resume:
             images, may_lower = len(data.splits["train"]), "batch_size" not in given
             flags.batch_size = batch_size_for_everyone(flags, images, may_lower)
         run = new_search(flags, data, device, folder)

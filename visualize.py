@@ -238,9 +238,31 @@ def draw_comparison(
     _save(figure, path)
 
 
+def draw_ranking(
+    points: dict[str, tuple[np.ndarray, np.ndarray]], label: str, path: str | Path
+) -> None:
+    """Draw, for each way of scoring, the cells' ranks by it against their trained accuracies."""
+    columns = min(3, len(points))
+    rows = -(-len(points) // columns)
+    figure = _figure(3.4 * columns, 3 * rows)
+    for n, (name, (ranks, truth)) in enumerate(points.items(), 1):
+        axes = figure.add_subplot(rows, columns, n)
+        axes.plot(ranks, truth, "C0o", markersize=2.5, alpha=0.6)
+        axes.set(xlabel="rank by the score (higher is better)", ylabel=label)
+        axes.set_title(textwrap.fill(name, 36), size=9)
+    _save(figure, path)
+
+
+def _without_pretraining(history: _Records, folder: str | Path) -> _Records:
+    """Leave out the epochs in which a supernet trained before the first generation."""
+    if not (lines := [line for line in history if line.get("population") != []]):
+        raise UserError(f"{folder} has nothing to draw yet: its evolution has not begun")
+    return lines
+
+
 def draw_run(folder: Path) -> None:
     """Draw all the pictures of a search or a training, finished or not."""
-    history = read_history(folder)
+    history = _without_pretraining(read_history(folder), folder)
     result = utils.read_json(path) if (path := folder / "result.json").exists() else {}
     if "population" in history[0]:
         draw_search(history, folder / "search.png")
@@ -265,7 +287,10 @@ def draw_run(folder: Path) -> None:
 
 def _draw_runs(folders: list[str], path: str) -> None:
     """Draw searches' best fitness by generation, or trainings' test accuracy by epoch."""
-    histories = {folder: read_history(_run_folder(folder)) for folder in folders}
+    histories = {
+        folder: _without_pretraining(read_history(_run_folder(folder)), folder)
+        for folder in folders
+    }
     searches = ["population" in history[0] for history in histories.values()]
     if any(searches) != all(searches):
         raise UserError("one picture compares searches, or trainings, but not both")

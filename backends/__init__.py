@@ -19,7 +19,9 @@ def fastest(device: torch.device) -> type[FastBackend]:
     return {"cuda": Cuda, "cpu": Cpu}.get(device.type, FastBackend)
 
 
-def choose(net: nn.Module, options: BackendOptions) -> Backend:
+def choose(
+    net: nn.Module, options: BackendOptions, kind: type[FastBackend] | None = None
+) -> Backend:
     """Return the fastest back end that gives the plain modules' results on this device.
 
     It is checked first, unless the run has already checked all of this network's kinds of layers.
@@ -27,7 +29,7 @@ def choose(net: nn.Module, options: BackendOptions) -> Backend:
     """
     if options.device.type == "cpu":
         threads.sleep_when_crowded()
-    kind, checks = fastest(options.device), options.checks
+    kind, checks = kind or fastest(options.device), options.checks
     layers = check.kinds_of_layers(net, options)
     if options.record_edits and not issubclass(kind, Cuda):
         raise utils.UserError(f"--backend record_edits needs a CUDA GPU, not {options.device}")

@@ -200,10 +200,10 @@ def _stride(op: Op) -> int:
     return (op.module[0] if op.kind in ("max_bn", "mean_bn") else op.module).stride
 
 
-def plans(net: nn.Module) -> dict[nn.Module, Plan]:
+def plans(net: nn.Module, edge_type: type = MixedOp) -> dict[nn.Module, Plan]:
     """Return a plan for each supernet cell whose mixing is unedited."""
     cells = (cell for cell in net.modules() if isinstance(cell, MixedNodes))
-    planned = {cell: Plan(cell) for cell in cells if _mixes_as_known(cell)}
+    planned = {cell: Plan(cell) for cell in cells if _mixes_as_known(cell, edge_type)}
     return {cell: one for cell, one in planned.items() if one.is_consistent()}
 
 
@@ -227,11 +227,11 @@ def members_of(module: nn.Module) -> list[Any]:
     return list(members)
 
 
-def _mixes_as_known(cell: MixedNodes) -> bool:
+def _mixes_as_known(cell: MixedNodes, edge_type: type) -> bool:
     skipped = [x for x in cell.modules() if isinstance(x, MixedOp | operations.Zero)]
     if sum(isinstance(x, MixedOp) for x in skipped) != len(cell.edges):
         return False
-    if any(type(edge) is not MixedOp for edge in members_of(cell)) or "operations" in vars(cell):
+    if any(type(edge) is not edge_type for edge in members_of(cell)) or "operations" in vars(cell):
         return False
     own = all(getattr(type(cell), x) is vars(MixedNodes).get(x) for x in ("mix", "operations"))
     is_known = edit_detection.is_known(MixedNodes) and all(map(edit_detection.is_intact, skipped))

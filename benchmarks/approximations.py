@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import train_search
 import utils
-from experiments.ranking import kendall_tau
+from experiments.correlations import kendall_tau
 from runtime import devices, resuming
 from search_extras import racing
 from train_search import SearchFlags

@@ -207,6 +207,39 @@ class Network201(nn.Module):
         return self.classifier(self.lastact(x).mean((2, 3)))
 
 
+def path_nodes(states, edges, chosen):
+    """Compute a cell's nodes from `chosen`: (source, target, row, column) of each operation."""
+    states = dict(enumerate(states))
+    for source, target, row, column in chosen:
+        y = edges[row]._ops[column](states[source])
+        states[target] = states[target] + y if target in states else y
+    return states
+
+
+class Path(nn.Module):
+    """Runs one path of a supernet above, and skips every other operation."""
+
+    def __init__(self, supernet, chosen):
+        """`chosen` has a list for `path_nodes`: for the normal cell, and for any reduction cell."""
+        super().__init__()
+        self.supernet, self.chosen = supernet, chosen
+
+    def forward(self, images):
+        net = self.supernet
+        s0 = s1 = net.stem(images)
+        for cell in net.cells:
+            if isinstance(cell, Cell):
+                inputs = [cell.preprocess0(s0), cell.preprocess1(s1)]
+                states = path_nodes(inputs, cell._ops, self.chosen[cell.reduction])
+                s0, s1 = s1, torch.cat([states[n] for n in range(2, 6)], 1)
+            elif isinstance(cell, Cell201):
+                s1 = path_nodes([s1], cell._ops, self.chosen[0])[3]
+            else:
+                s1 = cell(s1, None)
+        s1 = net.lastact(s1) if isinstance(net, Network201) else s1
+        return net.classifier(s1.mean((2, 3)))
+
+
 class Own(nn.Module):
     """The default network of --preset own, for colour images."""
 

@@ -41,7 +41,7 @@ from timings import (
     write_jpegs,
 )
 
-SECTIONS = "darts nb201 final small own backends generation loader scaling".split()
+SECTIONS = "darts nb201 paths final small own backends generation loader scaling".split()
 
 
 def spread(values):
@@ -192,6 +192,9 @@ def report(setup, sections=SECTIONS):
     if "nb201" in sections:
         scoring(setup, "nb201")
         training(setup, "nb201", 64)
+    if "paths" in sections:
+        training(setup, "darts path", 64)
+        training(setup, "nb201 path", 64)
     if "final" in sections:
         training(setup, "final", 96)
     if "small" in sections:

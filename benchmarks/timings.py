@@ -30,6 +30,7 @@ from runtime.datasets import DataRequest
 from runtime.spaces import SPACES
 from train_imagenet import ImageNetFlags
 from train_search import SearchFlags
+from weight_sharing.pretraining import Pretraining
 from whole_networks import recipe
 
 # The cell that --preset fast finds.
@@ -37,6 +38,12 @@ SMALL = genotypes.Genotype201(("nor_conv_3x3",) * 3 + ("skip_connect",) + ("nor_
 _OWN = {"arch": str(recipe.RESIDUAL), "skeleton": "pool3", "stem": "white", "head": "quarters"}
 _OWN |= recipe.RECIPE | {"init_channels": 16, "num_cells": 1}
 _QUICK = ("small", "own", "PlainCNN")
+# The single paths that are timed. The second has every operation but `none`.
+_MIXED = "nor_conv_3x3 nor_conv_1x1 nor_conv_3x3 skip_connect avg_pool_3x3 nor_conv_3x3"
+PATHS = {
+    "darts path": genotypes.EvNAS_A,
+    "nb201 path": genotypes.Genotype201(tuple(_MIXED.split())),
+}
 
 
 @dataclass
@@ -92,6 +99,12 @@ class Setup:
 
     def plain(self, kind):
         """Return the baseline's network, and the arguments that it takes beside the images."""
+        if kind in PATHS:
+            space, path = path_of(kind)
+            edges = genotypes.EDGES if space == "darts" else genotypes.EDGES_201
+            cells = path.reshape(-1, *path.shape[-2:])
+            chosen = [[(*edges[r], r, c) for r, c in np.argwhere(x).tolist()] for x in cells]
+            return baseline.Path(self.plain(space)[0], chosen), []
         if kind == "own":
             return baseline.Own(16, 10).to(self.device), []
         if kind == "small":
@@ -105,6 +118,12 @@ class Setup:
         network = baseline.Network if kind == "darts" else baseline.Network201
         alpha = torch.rand(SPACES[kind].gene_shape, device=self.device)
         return network(flags.init_channels, 10, flags.depth).to(self.device), [alpha]
+
+
+def path_of(kind):
+    """Return the name of a timed path's space, and the path."""
+    space = SPACES[kind.split()[0]]
+    return space.name, space.decode(space.encode(PATHS[kind]), 1)
 
 
 @contextlib.contextmanager
@@ -224,6 +243,11 @@ def our_epoch(setup, kind, batch_size, **settings):
     docs/measurements.md gives the check's share of one.
     """
     images, settings = setup.steps_for(kind) * batch_size, settings | {"batch_size": batch_size}
+    if kind in PATHS:
+        space, path = path_of(kind)
+        supernet = setup.fitness(space, images, 2, sampling=lambda *_: [path], **settings)
+        supernet.learner.checks_each_epoch = False
+        return Pretraining(supernet).epoch
     if kind in SPACES:
         supernet = setup.fitness(kind, images, 2, **settings)
         supernet.learner.checks_each_epoch = False

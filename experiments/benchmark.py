@@ -22,6 +22,7 @@ from loading import score_columns
 from runtime import devices, run_files
 from runtime.presets import Settings
 from search_extras import algorithms, cell_search
+from search_extras.flags import OWN_FITNESSES
 from train_search import SearchFlags
 from utils import DeadEnd, UserError
 
@@ -42,7 +43,7 @@ def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
     if "fitness" in given:
         given["fitness"] = given["fitness"].lower()
     rows = {
-        f"{column}: {label}": row | {"fitness": column}
+        f"{column}: {label}": row | _fitness(column, given | row)
         for column in _columns(plan.table, plan.column or given.get("fitness"))
         for label, row in by_algorithm.items()
     }
@@ -50,9 +51,18 @@ def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
     return replace(plan, rows=plans.search_rows(plan, defaults, given, rows, _unused))
 
 
+def _fitness(column: str, settings: Settings) -> Settings:
+    """A row searches on its column, unless it has a --supernet. Then that only gives its regret."""
+    if "supernet" in settings:
+        return {}
+    return {"fitness": f"table:{column}" if column in OWN_FITNESSES else column}
+
+
 def _unused(flags: Any) -> dict[str, str]:
     if flags.finalists:
         raise UserError("benchmark only queries the table, and cannot train --finalists")
+    if not flags.scores_are_fixed:
+        raise UserError(f"benchmark counts queries, and --algo {flags.algo} makes none")
     return flags.unused()
 
 
@@ -90,8 +100,24 @@ class Benchmark(series.Experiment):
             raise UserError("benchmark runs in one process: start it without torchrun")
         super().__init__(plan, folder, overrides)
         self.table = nasbench.Table(plan.table or "")
-        self._fingerprints: dict[str, int] = {}  # by column
+        self._fingerprints: dict[tuple[str, Any], int] = {}  # by column and supernet
+        self._supernets: dict[str, Any] = {}  # by their flags
         self._searches: dict[str, dict[str, Any]] = {}  # by row and seed: a cell, and its regrets
+
+    def column(self, label: str) -> str:
+        fitness = self.plan.rows[label].get("fitness", label.partition(": ")[0])
+        return fitness.removeprefix("table:")
+
+    def supernet(self, label: str) -> Any:
+        """Return a row's frozen supernet, if it has one. All searches share it, and its scores."""
+        if "supernet" not in (settings := self.plan.rows[label] | self.overrides):
+            return None
+        from weight_sharing import trained
+
+        settings = {name: x for name, x in settings.items() if name in trained.SCORING_FLAGS}
+        if (key := repr(sorted(settings.items()))) not in self._supernets:
+            self._supernets[key] = trained.load(settings["supernet"], settings)
+        return self._supernets[key]
 
     def usual_seeds(self, plan: Plan) -> list[int]:
         return list(range(plan.repeats or _SEEDS))
@@ -99,8 +125,9 @@ class Benchmark(series.Experiment):
     def check_rows(self) -> None:
         for label in self.plan.rows:
             flags: Any = SearchFlags.resolve(self.settings(label, 0))
-            cell_search.new_search(flags, None, None, torch.device("cpu"), None, self.table)
-            for column in flags.searched_columns:
+            _new_search(flags, self.table, self.supernet(label))
+            for column in {self.column(label), *flags.searched_columns}:
+                self.table.check(flags.space, column)
                 self.table.check_complete(flags.search_space, column)
 
     def jobs(self, seeds: list[int]) -> list[tuple[Any, ...]]:
@@ -113,16 +140,18 @@ class Benchmark(series.Experiment):
 
     def _search(self, label: str) -> None:
         """Run this process's seeds of a row, but for those that a stopped run has saved."""
-        column, searches = self.plan.rows[label]["fitness"], self._exchange(label)
+        column, searches = self.column(label), self._exchange(label)
         seeds = [seed for seed in self.own_seeds if str(seed) not in searches]
         flags: Any = SearchFlags.resolve(self.settings(label, 0))
-        sign = -1 if flags.minimises(column) else 1
+        is_minimised = flags.minimises if flags.fitness_column else self.plan.is_minimised
+        sign = -1 if is_minimised(column) else 1
         cells = nasbench.every_cell(flags.search_space) if seeds else iter([])
         best = max((sign * self.table.value(cell, column) for cell in cells), default=0)
         next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
         try:
             for seed in utils.Progress(label)(seeds, len(seeds)):
-                found = picks(SearchFlags.resolve(self.settings(label, seed)), self.table)
+                of_seed = SearchFlags.resolve(self.settings(label, seed))
+                found = picks(of_seed, self.table, self.supernet(label))
                 unspent = flags.max_queries - len(found)  # if it has stalled
                 regrets = [best - sign * self.table.value(cell, column) for cell in found]
                 regrets += regrets[-1:] * unspent
@@ -147,14 +176,23 @@ class Benchmark(series.Experiment):
         path = self.row_folder(label) / "searches.json"
         content = utils.read_json(path) if path.exists() else {"seeds": {}}
         if "table" in content and content["table"] != self._fingerprint(label):
-            raise DeadEnd(f"{self.table.path} has changed since {path} was written: restore it")
+            sources = filter(None, [str(self.table.path), self.plan.rows[label].get("supernet")])
+            raise DeadEnd(
+                f"{' or '.join(sources)} has changed since {path} was written: restore it"
+            )
         self._searches.setdefault(label, {}).update(content["seeds"])
         return content["seeds"]
 
     def _fingerprint(self, label: str) -> int:
-        if (column := self.plan.rows[label]["fitness"]) not in self._fingerprints:
-            self._fingerprints[column] = self.table.fingerprint(column)
-        return self._fingerprints[column]
+        """Return a number that changes with a row's column, and with any supernet's weights."""
+        column, supernet = source = self.column(label), self.plan.rows[label].get("supernet")
+        if source not in self._fingerprints:
+            self._fingerprints[source] = self.table.fingerprint(column)
+            if supernet:
+                from weight_sharing import trained
+
+                self._fingerprints[source] ^= trained.fingerprint(supernet)
+        return self._fingerprints[source]
 
     def refresh(self) -> None:
         for label in self.plan.rows:
@@ -163,7 +201,7 @@ class Benchmark(series.Experiment):
     def do(self, label: str, seed: int) -> list[Record]:
         if not (search := self._searches[label].get(str(seed))):
             raise series.Unfinished
-        column, cell, regrets = self.plan.rows[label]["fitness"], search["cell"], search["regrets"]
+        column, cell, regrets = self.column(label), search["cell"], search["regrets"]
         about = {"label": label.removeprefix(f"{column}: "), "column": column, "seed": seed}
         of_search = figures(regrets, self.table.row(cell), column)
         return [Record(label, about | {"cell": cell}, of_search, regrets)]
@@ -182,20 +220,26 @@ class Benchmark(series.Experiment):
     def curves(self, results: Results) -> Settings:
         regrets: dict[str, dict[str, Any]] = {}  # by column, then by algorithm
         for label, curves in results.curves.items():
-            column = self.plan.rows[label]["fitness"]
+            column = self.column(label)
             regrets.setdefault(column, {})[label.removeprefix(f"{column}: ")] = curves
         return {"regret_by_query": regrets}
 
     def draw(self, results: Results) -> None:
         by_column = self.curves(results)["regret_by_query"]
         for n, (column, by_algorithm) in enumerate(by_column.items(), 1):
-            path = self.folder / f"regret{n}.png"
-            visualize.draw_comparison(by_algorithm, f"regret on {column}", path, "distinct cells")
+            for path in self.pictures(f"regret{n}"):
+                visualize.draw_comparison(
+                    by_algorithm, f"regret on {column}", path, "distinct cells"
+                )
 
 
-def picks(flags: Any, table: nasbench.Table) -> list[str]:
+def _new_search(flags: Any, table: nasbench.Table, supernet: Any) -> Any:
+    return cell_search.new_search(flags, supernet, None, torch.device("cpu"), None, table)
+
+
+def picks(flags: Any, table: nasbench.Table, supernet: Any = None) -> list[str]:
     """Run the search that these flags describe, and return its best cell after each query."""
-    run: Any = cell_search.new_search(flags, None, None, torch.device("cpu"), None, table)
+    run = _new_search(flags, table, supernet)
     train_search.evolve(run)
     scores, best = run.fitness.source.known, list[str]()
     for cell, score in scores.items():

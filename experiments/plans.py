@@ -1,21 +1,24 @@
 """An experiment's plan: the settings of all its runs, as experiment.json stores them."""
 
 import os
+import re
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import utils
 from loading import migration, score_columns
+from runtime.fitness import Fitness
 from runtime.presets import Settings, words
 from runtime.run_files import FORMAT, of_known_format
 from runtime.run_flags import RunFlags
 from train_search import SearchFlags
 from utils import UserError
 
-_PATHS = ("dataset", "data", "table", "splits_of", "weights")
+_PATHS = ("dataset", "data", "table", "splits_of", "weights", "supernet")
+SUPERNET_CLASS = "Supernet"  # in a row from Python, the key of a subclass of train_search.Supernet
 
 
 @dataclass
@@ -34,6 +37,30 @@ class Plan:
     sample: int | None = None
     minimise: list[str] | None = None
     maximise: list[str] | None = None
+    python_rows: list[str] | None = None  # the labels of the rows that have a user's own code
+    code: dict[str, Settings] = field(default_factory=dict)  # their functions and classes
+
+    def with_code(self, rows: dict[str, Settings]) -> Self:
+        """Take the functions and classes of these rows, and keep them apart from what is stored."""
+        code = {
+            label: {k: x for k, x in row.items() if holds_code(x)} for label, row in rows.items()
+        }
+        code = {label: objects for label, objects in code.items() if objects}
+        if missing := set(self.python_rows or []) - code.keys():
+            raise UserError(f"the row {min(missing)} has your own code: pass it again, from Python")
+        plain = {
+            label: {name: x for name, x in row.items() if name not in code.get(label, {})}
+            for label, row in self.rows.items()
+        }
+        return replace(self, rows=plain, python_rows=list(code) or None, code=code)
+
+    def row(self, label: str) -> Settings:
+        """Return a row's settings, with its functions."""
+        code = self.code.get(label, {})
+        return self.rows[label] | {name: x for name, x in code.items() if name != SUPERNET_CLASS}
+
+    def stored(self) -> Settings:
+        return {name: x for name, x in asdict(replace(self, code={})).items() if name != "code"}
 
     def is_minimised(self, column: str) -> bool:
         return score_columns.is_minimised(column, self.minimise, self.maximise)
@@ -144,6 +171,37 @@ def quoted_flags(kind: type[RunFlags], text: str, option: str) -> Settings:
     return settings
 
 
-def custom_rows(texts: list[str]) -> dict[str, Settings]:
-    """Parse --settings. Each text is a row's flags, and also its label."""
-    return {x.strip() or "defaults": quoted_flags(SearchFlags, x, "--settings") for x in texts}
+def custom_rows(texts: list[str], from_python: Settings | None = None) -> dict[str, Settings]:
+    """Parse --settings. Each text is "NAME: FLAGS", or else flags that are also the row's label."""
+    rows: dict[str, Settings] = {}
+    for text in map(str.strip, texts):
+        label, flags = text or "defaults", text
+        if named := re.fullmatch(r"([^-].*?):(?:\s*(--.*))?", text, re.DOTALL):
+            label, flags = named[1].strip(), named[2] or ""
+        settings = quoted_flags(SearchFlags, flags, "--settings")
+        if rows.setdefault(label, settings) != settings or label in (from_python or {}):
+            raise UserError(f"two rows are named {label}")
+    for label, row in (from_python or {}).items():
+        rows[label] = {name: x for name, x in row.items() if name != SUPERNET_CLASS}
+    return rows
+
+
+def python_row(label: str, row: Any) -> Settings:
+    """Return a row that came from Python, as a dict of settings."""
+    if isinstance(row, type):
+        row = {SUPERNET_CLASS: row}
+    elif callable(row):
+        row = {"fitness": row}
+    kind = row.get(SUPERNET_CLASS, Fitness) if isinstance(row, dict) else None
+    if not (isinstance(kind, type) and issubclass(kind, Fitness)):
+        raise UserError(
+            f"the row {label} must be a function of a cell, a subclass of train_search.Supernet, "
+            "or a dict of settings"
+        )
+    if name := min(row.keys() & {"seed", "save", "resume", "log"}, default=None):
+        raise UserError(f"the row {label} cannot have {name}, which the experiment sets")
+    return row
+
+
+def holds_code(value: Any) -> bool:
+    return any(map(callable, words(value)))

@@ -16,7 +16,7 @@ from train_search import SearchFlags
 
 _CPU = torch.device("cpu")
 # The flags that decide which images a search gets.
-_OF_DATA = [*LoadingFlags.fields(), "train_portion"]
+_OF_DATA = [*LoadingFlags.fields(), "train_portion", "supernet"]
 
 
 def check_training(settings: Settings, given: Settings) -> None:
@@ -39,7 +39,7 @@ def check_searches(rows: list[Settings]) -> None:
         with contextlib.redirect_stdout(io.StringIO()), devices.running(_CPU):
             if description != described_by:
                 data, described_by = flags.load_data(_CPU), description
-            if flags.uses_supernet and data:
+            if flags.round_robin and data:
                 images, may_lower = len(data.splits["train"]), "batch_size" not in settings
                 flags.batch_size = train_search.batch_size_for_everyone(flags, images, may_lower)
             if flags.preset != "own":

@@ -1,6 +1,7 @@
 """The papers' experiments: searches with several settings, whose cells are looked up or trained."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import nasbench
+import train_search
 import utils
 import visualize
 from experiments import plans, preflight, series
@@ -73,7 +75,7 @@ PLANS = {
 def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
     """Add the rows to a new plan. `rest` has the flags of train_search.py."""
     template, given = PLANS[plan.name], SearchFlags.parse(None, rest)
-    rows = plans.custom_rows(args.settings) if args.settings else template.rows
+    rows = plans.custom_rows(args.settings or [], args.python_rows) or template.rows
     if plan.name == "nb201" and "dataset" not in given and given.get("preset") != "demo":
         names = ("cifar10", *_COLUMNS)
         rows = {f"{row} on {x}": rows[row] | {"dataset": x} for row in rows for x in names}
@@ -89,8 +91,11 @@ class Searches(series.Experiment):
         self.template = PLANS[plan.name]
         super().__init__(plan, folder, overrides)
         kind: Any = SearchFlags.with_extensions()
-        self.flags = {label: kind.resolve(row) for label, row in plan.rows.items()}
+        self.flags = {label: kind.resolve(plan.row(label)) for label in plan.rows}
         self.table = nasbench.Table(plan.table) if plan.table else None
+        for label, objects in plan.code.items():
+            if plans.SUPERNET_CLASS in objects and not self.flags[label].uses_supernet:
+                raise utils.UserError(f"the row {label} has a Supernet, but another --fitness")
         if self.table:
             for label, flags in self.flags.items():
                 self.table.check(flags.space, self.column(label))
@@ -131,7 +136,18 @@ class Searches(series.Experiment):
 
     def search(self, label: str, seed: int) -> Settings:
         settings = plans.usable(SearchFlags, self.settings(label, seed))
-        return self.once(search, self.run_folder(label, seed), settings)
+        with self.with_own_supernet(label):
+            return self.once(search, self.run_folder(label, seed), settings)
+
+    @contextmanager
+    def with_own_supernet(self, label: str) -> Iterator[None]:
+        """Put a row's subclass in the place of train_search.Supernet, for this block."""
+        usual, namespace = train_search.Supernet, vars(train_search)
+        namespace["Supernet"] = self.plan.code.get(label, {}).get(plans.SUPERNET_CLASS, usual)
+        try:
+            yield
+        finally:
+            namespace["Supernet"] = usual
 
     def record(
         self, label: str, row: str, seed: int, member: Settings, figures: dict[str, float]
@@ -145,9 +161,9 @@ class Searches(series.Experiment):
     def _curve(self, label: str, history: list[Settings], result: Settings) -> list[float]:
         """Return, for each generation, a figure of the cell that the search would have returned."""
         picks: list[Member] = []
-        for line in history[:-1]:
+        for line in (line for line in history[:-1] if line["population"]):
             members = list(map(Member.read, line["population"]))
-            if not self.flags[label].uses_supernet:  # whose earlier scores do not compare
+            if self.flags[label].scores_are_fixed:  # or earlier scores would not compare
                 members += picks[-1:]
             picks.append(max(living(members) or members, key=lambda member: member["fitness"]))
         picks.append(Member.read(result))
@@ -174,7 +190,8 @@ class Searches(series.Experiment):
         if results.curves:
             columns = ", ".join(dict.fromkeys(map(self.column, self.plan.rows)))
             y_label = f"{columns} of the fittest" if self.table else "best fitness"
-            visualize.draw_comparison(results.curves, y_label, self.folder / "comparison.png")
+            for path in self.pictures("comparison"):
+                visualize.draw_comparison(results.curves, y_label, path)
 
 
 class EvnasProtocol(Searches):

@@ -5,7 +5,7 @@ import io
 import re
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -76,6 +76,12 @@ class Experiment:
         """Return what results.json holds beside the rows."""
         return {"best_by_generation": results.curves}
 
+    def write_more(self, results: Results) -> None:
+        """Write any further tables."""
+
+    def pictures(self, name: str) -> list[Path]:
+        return [self.folder / f"{name}.png", self.folder / f"{name}.pdf"]
+
     def draw(self, results: Results) -> None:
         """Draw the experiment's pictures, if it has any."""
 
@@ -100,6 +106,7 @@ class Experiment:
             figures = {"rows": results.rows} | self.curves(results)
             run_files.write_json(self.folder / "results.json", figures)
             table = results.write()
+            self.write_more(results)
             if visualize.available() and utils.is_main():
                 self.draw(results)
         say(f"\n{table}\nsaved in {self.folder}")
@@ -148,6 +155,8 @@ class Experiment:
     def _how_to_continue(self) -> str:
         own_seeds = [] if self.own_seeds == self.plan.seeds else ["--seeds", *self.own_seeds]
         arguments = "--resume", self.folder, *own_seeds
+        if self.plan.code:
+            return "run your program again"
         if not provenance.own_code():
             return utils.command("experiment", *arguments)
         return utils.command_of_program(*arguments) if utils.program else "run your program again"
@@ -170,7 +179,7 @@ class Experiment:
         same_data = [x for x in rows if rows[x].get("dataset") == rows[label].get("dataset")]
         earlier = [path for other in (label, *same_data) for path in self.begun_in(other)]
         splits = {"splits_of": earlier[0]} if earlier else {}
-        return rows[label] | {"seed": seed} | splits | self.overrides
+        return self.plan.row(label) | {"seed": seed} | splits | self.overrides
 
     def once(self, run: Callable[..., Settings], folder: Path, settings: Settings) -> Settings:
         """Return a run's result, after starting or continuing it if it is not finished.
@@ -212,7 +221,7 @@ class Experiment:
         elif (self.folder / "results.json").exists():
             raise UserError(f"{self.folder} already holds results: choose another --save folder")
         self._add_seeds(stored)
-        content = {"plan": asdict(self.plan), "arguments": stored.get("arguments", arguments)}
+        content = {"plan": self.plan.stored(), "arguments": stored.get("arguments", arguments)}
         content |= self._code_version(stored, accepts_other_code)
         run_files.write_json(self.folder / "experiment.json", content)
 
@@ -222,6 +231,7 @@ class Experiment:
         if not (
             stored.name == self.plan.name
             and list(stored.rows) == labels
+            and [x for x in labels if x in self.plan.code] == (stored.python_rows or [])
             and all(_mean_the_same(self.ROW, stored.rows[x], self.plan.rows[x]) for x in labels)
             and _mean_the_same(TrainFlags, stored.training or {}, self.plan.training or {})
         ):
@@ -243,6 +253,8 @@ class Experiment:
     def _code_version(self, stored: Settings, accepts_other_code: bool) -> Settings:
         """Return what today's code is, and the list of the runs that other code has made."""
         own, of_other_code = provenance.own_code(), stored.get("runs_of_other_code", [])
+        for label, objects in self.plan.code.items():
+            own |= {f"{name} of {label}": provenance.described(x) for name, x in objects.items()}
         digest = syntax.short_hash(provenance.digest_of_files() + repr(own))
         if stored.get("code") != digest:
             begun = {x.parent for name in _PROGRESS_FILES for x in self.folder.rglob(name)}

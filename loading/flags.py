@@ -47,7 +47,7 @@ class ImageFlags:
     as_is: bool = flag(
         False,
         "guess nothing: use every image with its label as it is spelt, look for no masks, "
-        "duplicates, groups or related neighbours, and flip no image unless --mirror says so",
+        "duplicates, groups or related neighbours, and measure no flips",
         IMAGES,
         describes="reading",
     )

@@ -87,6 +87,8 @@ class _RunOfFormat3(Run):
     def checkpoint(self) -> Any:
         """A network now also remembers its images' sizes, its groups and its test images."""
         state = self.released.checkpoint
+        if str(self.config.get("fitness")).startswith("table:") and "identity" in state:
+            return state | {"identity": state["identity"] | {"fitness": self.config["fitness"]}}
         if "seen_sketches" not in state or "seen_sizes" in state:
             return state
         parts = [{"seen_sizes": torch.zeros(len(state["seen_sketches"]), dtype=torch.int64)}]
@@ -107,7 +109,9 @@ def _direction_of_format_3(settings: Settings) -> Settings:
     fitness = str(settings.get("fitness")).lower()
     is_column = settings.get("table") and fitness not in ("none", "supernet", "proxy", "training")
     is_unclear = is_column and score_columns.kind(fitness) == "unclear" and "()" not in fitness
-    return {"maximise": [fitness]} if is_unclear else {}
+    direction = {"maximise": [fitness]} if is_unclear else {}
+    is_built_in_now = is_column and settings["fitness"] in ("synflow", "naswot", "params")
+    return direction | {"fitness": f"table:{fitness}"} if is_built_in_now else direction
 
 
 # Format 2.

@@ -90,10 +90,11 @@ class Backend(nn.Module):
         """Prepare the batch norm layers for scoring one candidate, as --bn says."""
         if self.options.bn == "frozen":
             return model_search.calibrate(self, calibration, alpha)
+        # In NAS-Bench-201's space, the authors' program uses a batch's statistics only in cells.
+        only_in_cells = isinstance(self.net, model_search.Network201) and not self.net.runs_one_path
         for bn in self.eval().modules():
             if self.options.bn == "batch" and isinstance(bn, nn.BatchNorm2d):
-                # In NAS-Bench-201's space, the authors' program does so only inside the cells.
-                bn.train(not (bn.affine and isinstance(self.net, model_search.Network201)))
+                bn.train(not (bn.affine and only_in_cells))
 
     def exact(self) -> "Backend":
         """Return a back end that scores this network in float32, outside autocast."""

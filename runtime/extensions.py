@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import evolution
+from runtime import presets
 from runtime.presets import Settings, words
 from utils import UserError
 
@@ -22,6 +23,8 @@ FLAGS = {
     "search_extras/": """fitness table minimise maximise race start_from max_queries max_params
         max_madds minutes final_channels final_layers final_num_cells finalists finalist_steps
         finalist_madds keep_fittest""".split(),
+    "weight_sharing/": """sampling supernet supernet_epochs size_schedule supernet_image_size
+        val_images score size_weight arch_learning_rate arch_weight_decay""".split(),
 }
 # The values of the core's own flags that it can handle alone.
 CORE_DATASETS = ("cifar10", "cifar100", "shapes")
@@ -56,6 +59,12 @@ def needed_by(settings: Settings) -> dict[str, str]:
         needed["search_extras/"] = f"--preset {settings['preset']}"
     if not all(_is_one_of(x, _CORE_OBJECTIVES) for x in words(settings.get("objectives"))):
         needed["search_extras/"] = "an objective other than accuracy and novelty"
+    if presets.is_baseline(settings.get("algo"), *presets.BASELINES):
+        needed["weight_sharing/"] = f"--algo {settings['algo']}"
+    if _is_one_of(settings.get("preset") or "paper", ("single_path",)):
+        needed["weight_sharing/"] = needed["whole_networks/"] = "--preset single_path"
+    if "weight_sharing/" in needed:
+        needed.setdefault("search_extras/", needed["weight_sharing/"])
     return needed
 
 
@@ -67,6 +76,10 @@ def flag_classes(script: str) -> list[type]:
     """Return the classes in which the extensions that are here declare their flags for a script."""
     classes: list[type] = []
     searches = script == "train_search"
+    if searches and has("search_extras/") and has("weight_sharing/"):
+        from weight_sharing.flags import WeightSharingFlags
+
+        classes.append(WeightSharingFlags)
     if searches and has("search_extras/"):
         from search_extras.flags import ExtraSearchFlags
 
@@ -197,6 +210,10 @@ def fast_backend(net: Any, options: Any) -> Any:
     """Return a back end that runs this network faster than its modules do, if one is here."""
     if not has("backends/"):
         return None
+    if getattr(net, "runs_one_path", False):
+        from weight_sharing import cpu_backend
+
+        return cpu_backend.choose(net, options)
     import backends
 
     return backends.choose(net, options)

@@ -28,6 +28,9 @@ class Fitness:
         self.flags, self.space, self.device = flags, flags.search_space, device
         self.scoring = utils.Progress("scoring", flags.generations)
 
+    def prepare(self, run: Any) -> None:
+        """Do whatever must come before the evolution of `run`, a Search."""
+
     def train(self, genes: np.ndarray, generation: int) -> Training:
         """Train on a generation's individuals, before they are scored."""
         return Training()

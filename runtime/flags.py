@@ -31,11 +31,24 @@ NETWORK = "the network"
 IMAGES = "the images"
 TRAINING = "training"
 DETAILS = "details of the papers' algorithms"
+SUPERNET = "other ways to train and to score a supernet"
 LIMITS = "the network to be trained, and limits on its size"
 FINALISTS = "finalists: candidates that are trained on their own"
 OUTPUT = "output"
 SPEED = "speed and memory"
-_SECTIONS = (RUN, SEARCH, NETWORK, IMAGES, TRAINING, DETAILS, LIMITS, FINALISTS, OUTPUT, SPEED)
+_SECTIONS = (
+    RUN,
+    SEARCH,
+    NETWORK,
+    IMAGES,
+    TRAINING,
+    DETAILS,
+    SUPERNET,
+    LIMITS,
+    FINALISTS,
+    OUTPUT,
+    SPEED,
+)
 
 # For a field's type: the Python types that it accepts, and how a message names them.
 _TYPES: dict[Any, tuple[Any, str]] = {
@@ -145,10 +158,16 @@ class Flags:
             raise UserError(f"there is no setting {unknown[0]}{hint}")
         defaults = {name: field.default for name, field in fields.items()}
         stated = {name: _checked(fields[name], x) for name, x in given.items() if x is not None}
+        stated = kind.inherited(stated) | stated
         of_presets = presets.applying(kind.PRESETS, defaults, stated)
         # From Python, None asks for the preset's value, or for the default of a flag that is text.
         nones = {name: None for name in given.keys() - stated if fields[name].type is not str}
         return kind(**defaults | nones | of_presets | stated)
+
+    @classmethod
+    def inherited(cls, given: Settings) -> Settings:
+        """Return the settings that follow from a file or a run that the `given` ones name."""
+        return {}
 
     @classmethod
     def amended(cls, stored: Settings, given: Settings) -> Settings:

@@ -13,6 +13,7 @@ import evolution
 
 Settings = dict[str, Any]  # the values of some flags, by name
 _FLAGS_PER_LINE = 4  # in --help
+BASELINES = ("darts", "gdas", "rsps", "spos", "fairnas")  # see weight_sharing/baselines.py
 GENERATIONS_PER_QUERY = 1000  # far more than a search needs that still meets new cells
 
 
@@ -40,11 +41,30 @@ class Row(NamedTuple):
 
 
 def _is(name: str, *values: str) -> Rule:
-    return Rule(f"--{name} {'/'.join(values)}", lambda settings: settings[name] in values)
+    return Rule(f"--{name} {'/'.join(values)}", lambda settings: settings.get(name) in values)
 
 
 def _has(name: str) -> Rule:
     return Rule(f"--{name}", lambda settings: bool(settings.get(name)))
+
+
+def is_baseline(algo: Any, *names: str) -> bool:
+    """Tell whether --algo is one of these baselines, and not a user's algorithm of that name."""
+    return algo in names and algo not in evolution.ALGORITHMS
+
+
+def _baseline(*names: str) -> Rule:
+    return Rule(f"--algo {'/'.join(names)}", lambda x: is_baseline(x["algo"], *names))
+
+
+def _lacks_cuda(settings: Settings) -> bool:
+    device = settings["device"] or ("cuda" if torch.cuda.device_count() else "cpu")
+    return settings["gpu"] is None and not device.startswith("cuda")
+
+
+def _scores_are_fixed(settings: Settings) -> bool:
+    is_frozen = settings.get("supernet") or settings.get("sampling") not in (None, "population")
+    return bool(is_frozen) or fitness_of(settings) != "supernet"
 
 
 def _is_nsga2(settings: Settings) -> bool:
@@ -67,12 +87,14 @@ def fitness_of(settings: Settings) -> Any:
 
 _DARTS, _NB201 = _is("space", "darts"), _is("space", "nb201")
 _OWN, _AUTHORS = _is("preset", "own"), _is("preset", "authors")
-_FULL_SIZE = _is("preset", "paper", "authors", "fast")
+_FULL_SIZE = _is("preset", "paper", "authors", "fast", "single_path")
+_SINGLE_PATH, _BY_SIZE = _is("preset", "single_path"), _is("sampling", "by_size")
+_NO_BASELINE = Rule("no baseline as --algo", lambda x: not is_baseline(x["algo"], *BASELINES))
 _SURROGATE, _REGULARIZED = _is("algo", "surrogate"), _is("algo", "regularized")
 _NEVONAS = Rule("--algo nevonas", _is_nsga2)
 _NOT_NEVONAS = Rule("any --algo but nevonas", lambda settings: not _is_nsga2(settings))
 _FUNCTION = Rule("a Python function among several objectives", _has_function_among_objectives)
-_NO_SUPERNET = Rule("a --fitness other than supernet", lambda x: fitness_of(x) != "supernet")
+_FIXED_SCORES = Rule("a frozen supernet or none", _scores_are_fixed)
 _TRADE_OFF = Rule(
     "a cost among the --objectives", lambda x: len({*words(x["objectives"])} - {"novelty"}) > 1
 )
@@ -97,7 +119,42 @@ SEARCH = [
     Row([_NB201], {"nesterov": True}),
     Row([_NEVONAS, _NB201], {"batch_size": 256}),
     Row([_is("dataset", "cifar100", "imagenet16-120")], {"train_portion": 0.8}),
+    # The baselines' published settings: NAS-Bench-201's, except for DARTS in its own space.
+    Row([_baseline(*BASELINES)], {"nesterov": True, "weight_decay": 5e-4, "cutout": False}),
+    Row([_baseline("darts"), _DARTS], {"nesterov": False, "weight_decay": 3e-4}),
+    Row([_baseline("darts", "gdas")], {"arch_learning_rate": 3e-4, "arch_weight_decay": 1e-3}),
+    Row([_baseline("gdas")], {"generations": 250}),
+    Row([_baseline("rsps", "spos")], {"sampling": "uniform", "supernet_epochs": 250}),
+    Row([_baseline("fairnas")], {"sampling": "fair", "supernet_epochs": 200}),
+    Row([_baseline("spos", "fairnas")], {"generations": 20, "bn": "batch"}),
+    Row(
+        [_baseline("rsps")],
+        {"generations": 1, "pop_size": 100, "bn": "batch", "val_images": 512},
+    ),
     # The presets.
+    Row(
+        [_SINGLE_PATH, _NO_BASELINE],
+        {
+            "sampling": "by_size",
+            "orthogonal": True,
+            "learning_rate": 0.02,
+            "nesterov": True,
+            "batch_size": 64,
+            "cutout": False,
+            "generations": 20,
+            "score": "loss",
+            "bn": "batch",
+            "val_images": 4096,
+            "eval_batch_size": 256,
+        },
+    ),
+    Row(
+        [_SINGLE_PATH, Rule("no CUDA GPU", _lacks_cuda)],
+        {"init_channels": 8, "layers": 5, "num_cells": 2, "supernet_image_size": 16},
+    ),
+    Row([_SINGLE_PATH, _NO_BASELINE, Rule("no CUDA GPU", _lacks_cuda)], {"val_images": 1024}),
+    Row([_BY_SIZE], {"size_schedule": 4.0}),
+    Row([_SINGLE_PATH, _BY_SIZE], {"size_weight": 3.0}),
     Row([_AUTHORS], {"precision": "float32", "eval_batch_size": 1024}),
     Row([_AUTHORS, _NOT_NEVONAS, _DARTS], {"bn": "batch", "seed": 18}),
     Row([_AUTHORS, _NOT_NEVONAS, _NB201], {"bn": "running", "seed": 18, "cutout": False}),
@@ -137,13 +194,14 @@ SEARCH = [
             "learning_rate_min": 0.01,
         },
     ),
+    Row([_is("preset", "demo"), _has("sampling")], {"supernet_epochs": 4}),
     # The algorithms that are not the papers'.
     Row([_REGULARIZED, _FULL_SIZE], {"pop_size": 20, "generations": 50}),
-    Row([_REGULARIZED, _FULL_SIZE, _NO_SUPERNET], {"generations": 1000}),
+    Row([_REGULARIZED, _FULL_SIZE, _FIXED_SCORES], {"generations": 1000}),
     Row([_REGULARIZED], {"tsize": _HALF}),
     # The surrogate does best when it learns each score at once, so its generations are small.
     Row([_SURROGATE, _FULL_SIZE], {"pop_size": 10}),
-    Row([_SURROGATE, _FULL_SIZE, _NO_SUPERNET], {"pop_size": 2}),
+    Row([_SURROGATE, _FULL_SIZE, _FIXED_SCORES], {"pop_size": 2}),
     Row([_SURROGATE, _OWN], {"pop_size": _CORES}),  # each core trains one network
     # A budget of queries ends a search, unless it stops finding new cells.
     Row([_has("max_queries")], {"generations": _UNTIL_SPENT}),

@@ -31,7 +31,7 @@ _NETWORKS = """operations model whole_networks runtime.training runtime.batches
     runtime.evaluation torch""".split()
 _SEARCH = """train_search evolution novelty search_extras runtime.fitness runtime.selection
     runtime.search_state""".split()
-_SUPERNET = ["model_search", "train_search.Supernet"]
+_SUPERNET = ["model_search", "train_search.Supernet", "weight_sharing"]
 _TRAINING = ["train_final", "train_imagenet"]
 _DECIDING = ["genotypes", "runtime.spaces", *_NETWORKS, *_SEARCH, *_SUPERNET, *_TRAINING]
 # The rest of evnas. Its files can change a result, but a patch there is taken for bookkeeping.
@@ -71,10 +71,12 @@ def own_code(flags: Any = None) -> dict[str, Settings]:
     unused = _unused_by(flags) if flags else []
     places = {place: x for place, x in _replacements() if not _is_within(place, unused)}
     places |= _registered(flags)
-    return {
-        place: {"name": _name(x), "digest": syntax.short_hash(_describe(x, set()))}
-        for place, x in sorted(places.items())
-    }
+    return {place: described(x) for place, x in sorted(places.items())}
+
+
+def described(thing: Any) -> Settings:
+    """Return the name of a user's function or class, and a hash of its code."""
+    return {"name": _name(thing), "digest": syntax.short_hash(_describe(thing, set()))}
 
 
 def affects_training(own: dict[str, Settings]) -> bool:
@@ -138,7 +140,7 @@ def _registered(flags: Any) -> dict[str, Any]:
         is_new = space not in (spaces.DARTS, spaces.NB201)
         if is_new and (not flags or name == settings.get("space")):
             own[f"runtime.spaces.SPACES.{name}"] = space
-    for name in "fitness", "objectives":
+    for name in "fitness", "objectives", "sampling":
         functions = filter(callable, words(settings.get(name)))
         own |= {f"--{name} {_name(function)}": function for function in functions}
     return own
@@ -254,7 +256,7 @@ def check_continues(before: Settings | None, now: Settings, folder: Path, may_dr
     """Refuse to continue a run without its own code, and say what else has changed."""
     if not before:  # an earlier release began it
         return
-    # A function that is given as a setting is checked by its scores instead.
+    # A function that is given as a setting is checked by its name and its scores instead.
     was, is_now = ({k: x for k, x in y["own"].items() if k[:2] != "--"} for y in (before, now))
     if not may_drop:
         require_same_own_code(was, is_now, folder)

@@ -1,11 +1,12 @@
 """The folder that a run writes as it goes."""
 
+import copy
 import io
 import os
 import pickle
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from runtime.run_files import FORMAT, Run
 from runtime.run_flags import RunFlags
 from utils import DeadEnd, UserError, say
 
+Log = Callable[[dict[str, Any]], Any]  # gets each line of a run's history
 _FILES = ("config.json", "splits.csv", "history.jsonl", "checkpoint.pt", "result.json")
 _OF_SPLITS = ("listing", "drawn", "scale", "spec")  # the fields of a Catalog that config.json has
 
@@ -28,9 +30,11 @@ _OF_SPLITS = ("listing", "drawn", "scale", "spec")  # the fields of a Catalog th
 class RunFolder:
     """Only the checkpoint says how far a run has come. history.jsonl is written from it."""
 
-    def __init__(self, flags: RunFlags, label: str) -> None:
+    def __init__(self, flags: RunFlags, label: str, log: Log | None = None) -> None:
         """Without --save or --resume, the folder's name begins with `label`."""
-        self.flags = flags
+        if not (log is None or callable(log)):
+            raise UserError(f"log must be a function that takes a line of the history, not {log!r}")
+        self.flags, self._log = flags, log
         self.started = time.perf_counter()  # when this process took the run up
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         self.path = Path(flags.resume or flags.save or f"runs/{label}-{stamp}")
@@ -162,6 +166,11 @@ class RunFolder:
                 self._try_loading(buffer.getvalue())
             utils.write_atomically(self.path / "checkpoint.pt", buffer.getvalue())
             run_files.write_history(self.path, state["history"])
+
+    def log(self, line: dict[str, Any]) -> None:
+        """Hand a saved line of the history to the user's function, if there is one."""
+        if self._log and utils.is_main():
+            self._log(copy.deepcopy(line))
 
     def _try_loading(self, checkpoint: bytes) -> None:
         """A subclass's state may hold objects that are refused on resuming. Find that out now."""

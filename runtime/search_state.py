@@ -94,7 +94,7 @@ class Search:
         if self.fitness.is_idle():
             return  # a resumed run repeats it, which costs nothing
         seconds = time.perf_counter() - self._generation_began
-        self.history.append(
+        self.record(
             {
                 "generation": self.generations_done,
                 "population": [member.stored() for member in population],
@@ -104,8 +104,14 @@ class Search:
             }
         )
         if self.folder:
-            self.checkpoint()
             self._print_generation(population, training, seconds)
+
+    def record(self, line: dict[str, Any], may_wait: bool = True) -> None:
+        """Add a line to the history, and save the search. Unless it `may_wait`, do so at once."""
+        self.history.append(line)
+        if self.folder:
+            self.checkpoint(may_wait)
+            self.folder.log(line)
 
     def _print_generation(self, members: list[Member], training: Training, seconds: float) -> None:
         done, generations = self.generations_done, self.flags.generations
@@ -169,11 +175,11 @@ class Search:
                 stack.enter_context(scorer.running_in(self.folder))
             yield
 
-    def checkpoint(self) -> None:
+    def checkpoint(self, may_wait: bool = True) -> None:
         if self.fitness.backend:
             self.folder.record(fast_paths=self.fitness.backend.in_use())
         is_long = len(self.history) * self.flags.pop_size > _SHORT_HISTORY
-        if is_long and self.fitness.saves_may_wait:
+        if is_long and may_wait and self.fitness.saves_may_wait:
             self.folder.save_soon(self.state_dict())
         else:
             self.folder.save(self.state_dict())

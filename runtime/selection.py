@@ -59,7 +59,7 @@ class Selection:
             member = utils.quoted(f"{run.folder.path}:N")
             say(f"The front is the result. To train its cell number N, use --arch {member}.")
             say("To choose by a short training of K cells, resume this run with --finalists K.")
-        if run.flags.algo == "random" and run.flags.uses_supernet:
+        if run.flags.algo == "random" and run.flags.round_robin:
             say("\nAs in the paper's Rand, the result is the best of the last generation alone.")
         say(f"\nbest cell, with fitness {result['fitness']:.4g}:\n{result['genotype']}")
 

@@ -112,7 +112,7 @@ class RegularizedEvolution(Breeder):
     @classmethod
     def from_flags(cls, flags: Any, shape: tuple[int, ...]) -> Self:
         algorithm = super().from_flags(flags, shape)
-        if flags.uses_supernet:  # which trains for an epoch in each generation: too much for one
+        if flags.round_robin:  # which trains for an epoch in each generation: too much for one
             algorithm.children = flags.pop_size // 2
         return algorithm
 

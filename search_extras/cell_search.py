@@ -9,7 +9,7 @@ from runtime.datasets import Data
 from runtime.fitness import Fitness
 from runtime.members import COSTS
 from runtime.search_state import Search
-from search_extras import authors, limits, measures, racing
+from search_extras import authors, limits, measures, racing, zero_cost
 from search_extras.algorithms import Surrogate
 from search_extras.cell_selection import CellSelection
 from search_extras.fitnesses import CellFitness, FunctionFitness, ProxyFitness, TableColumn
@@ -67,16 +67,22 @@ def _announce_columns(flags: ExtraSearchFlags, table: Any) -> None:
     """Say which way each searched column counts, and refuse one that lacks cells of the space."""
     for column in flags.searched_columns:
         table.check_complete(flags.search_space, column)
-        is_negated = flags.minimises(column) and column == str(flags.chosen_fitness).lower()
+        is_negated = flags.minimises(column) and column == flags.fitness_column
         way = "minimising" if flags.minimises(column) else "maximising"
         say(f"{way} {column}{', so the fitness is its negative' if is_negated else ''}")
     for name in (name for name in COSTS if name in flags.objectives and name in table.columns):
         say(f"note: evnas measures {name} itself; for the table's, use --objectives table:{name}")
+    if not flags.fitness_column and (name := flags.chosen_fitness) in table.columns:
+        say(f"note: evnas measures {name} itself; for the table's, use --fitness table:{name}")
 
 
 def _by_supernet(flags: ExtraSearchFlags, supernet: Any) -> Fitness:
     if flags.race:
         racing.enable(supernet)
+    if extensions.has("weight_sharing/"):
+        from weight_sharing import fitnesses
+
+        supernet = fitnesses.of_supernet(flags, supernet)
     return authors.Scoring(supernet) if flags.preset == "authors" else supernet
 
 
@@ -94,7 +100,12 @@ def _of_cells(
         return next(as_objective, None) or FunctionFitness(flags, device, chosen, "fitness")
     if chosen == "proxy" and data:
         return ProxyFitness(flags, data, device)
-    return TableColumn(flags, device, table, chosen, -1 if flags.minimises(chosen) else 1)
+    if chosen == "params":
+        return zero_cost.ParameterCount(flags, device, final_sizes(flags, data))
+    if column := flags.fitness_column:
+        return TableColumn(flags, device, table, column, -1 if flags.minimises(column) else 1)
+    assert data
+    return zero_cost.UntrainedFitness(flags, data, device)
 
 
 def final_sizes(flags: ExtraSearchFlags, data: Data | None) -> Sizes:

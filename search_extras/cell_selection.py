@@ -22,6 +22,8 @@ class CellSelection(Selection):
         """Scores that never change can be compared across generations, so all cells take part."""
         if run.flags.preset == "authors" and len(run.objectives) == 1:
             return run.population()  # their program may return a cell that has no path through it
+        if not (run.flags.round_robin or run.flags.scores_are_fixed):
+            return run.population()  # DARTS and GDAS return their last alpha's cell, whatever it is
         front = super().candidates(run)
         if isinstance(run.fitness, Queries) and (scored := living(_all_scored(run))):
             # One member for each row of scores, so that ties do not swell the front.

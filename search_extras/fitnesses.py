@@ -52,6 +52,9 @@ class CellFitness(Fitness):
     def measure(self, cell: Cell) -> float | Tensor:
         raise NotImplementedError
 
+    def measure_all(self, cells: Sequence[Cell]) -> np.ndarray:
+        return devices.measure_each(self.measure, cells, self.sum_on, self.scoring)
+
     def score(self, genes: np.ndarray) -> np.ndarray:
         return self.score_cells([self.space.derive(one) for one in genes])
 
@@ -61,7 +64,7 @@ class CellFitness(Fitness):
             texts.append(text := self._text_of.setdefault(key_of(cell), str(cell)))
             if text not in self.known:
                 new.setdefault(text, cell)
-        values = devices.measure_each(self.measure, list(new.values()), self.sum_on, self.scoring)
+        values = self.measure_all(list(new.values()))
         self.known.update(zip(new, values.tolist(), strict=True))
         return np.array([self.known[text] for text in texts])
 

@@ -29,8 +29,11 @@ _OBJECTIVES = ("accuracy", "novelty", *COSTS)
 # The keys of result.json and of a member, which a user's objective must not take as its name.
 _RESERVED = """format genotype fitness front finalists verdict shortfall folder training
     steps seeds val_loss val_top1 val_deviation""".split()
-_OF_SUPERNET = """decode decode_k bn learning_rate learning_rate_min momentum nesterov weight_decay
-    grad_clip orthogonal cutout cutout_length""".split()
+OF_SUPERNET_TRAINING = """learning_rate learning_rate_min momentum nesterov weight_decay grad_clip
+    orthogonal cutout cutout_length""".split()
+_OF_SUPERNET = ["decode", "decode_k", "bn", *OF_SUPERNET_TRAINING]
+_ON_NETWORKS = ("supernet", "proxy", "synflow", "naswot")  # the fitnesses that run a network
+OWN_FITNESSES = (*_ON_NETWORKS, "params", "training")  # any other name is a table's column
 _OF_ANY_TRAINING = "batch_size accumulate precision no_amp eval_batch_size".split()
 _OF_IMAGES = "max_images image_size train_portion splits_of mirror backend dry_run".split()
 # The search that chooses among cells for the papers' network by training them.
@@ -43,7 +46,8 @@ class ExtraSearchFlags(SearchFlags):
     fitness: Any = flag(
         "supernet",
         "how a cell is scored: supernet (validation accuracy with shared weights), proxy (a "
-        "formula that needs no training), or the name of a column of --table. --preset own uses "
+        "formula that needs no training), the usual such scores synflow, naswot and params, or "
+        "the name of a column of --table. --preset own uses "
         "training (validation accuracy after a short training).",
         SEARCH,
     )
@@ -95,7 +99,11 @@ class ExtraSearchFlags(SearchFlags):
         on_resume="amend",
     )
     minutes: float | None = flag(
-        None, "the time that --preset own may search for", SEARCH, above=0, on_resume="amend"
+        None,
+        "the time that --preset own or single_path may search for",
+        SEARCH,
+        above=0,
+        on_resume="amend",
     )
 
     max_params: float | None = flag(
@@ -175,8 +183,13 @@ class ExtraSearchFlags(SearchFlags):
     def algorithm_class(self) -> type[evolution.Algorithm]:
         known = evolution.ALGORITHMS | algorithms.ALGORITHMS
         if self.algo not in known:
-            raise UserError(f"--algo must be one of {', '.join(known)}, not {self.algo!r}")
+            names = ", ".join(self.algorithm_names())
+            raise UserError(f"--algo must be one of {names}, not {self.algo!r}")
         return evolution.ALGORITHMS.get(self.algo) or known[self.algo]
+
+    @classmethod
+    def algorithm_names(cls) -> list[str]:
+        return list(evolution.ALGORITHMS | algorithms.ALGORITHMS)
 
     @property
     def chosen_fitness(self) -> Any:
@@ -188,8 +201,16 @@ class ExtraSearchFlags(SearchFlags):
         return self.chosen_fitness == "supernet"
 
     @property
+    def scores_are_fixed(self) -> bool:
+        return not self.uses_supernet
+
+    @property
+    def takes_minutes(self) -> bool:
+        return self.preset == "own"
+
+    @property
     def needs_images(self) -> bool:
-        return self.finalists > 0 or self.chosen_fitness in ("supernet", "proxy")
+        return self.finalists > 0 or self.chosen_fitness in _ON_NETWORKS
 
     @property
     def needs_sizes(self) -> bool:
@@ -197,7 +218,7 @@ class ExtraSearchFlags(SearchFlags):
 
     @property
     def builds_networks(self) -> bool:
-        return self.needs_images or self.needs_sizes
+        return self.needs_images or self.needs_sizes or self.chosen_fitness == "params"
 
     @property
     def objective_names(self) -> list[str]:
@@ -217,11 +238,16 @@ class ExtraSearchFlags(SearchFlags):
         return {name: name.removeprefix("table:").lower() for name in names}
 
     @property
+    def fitness_column(self) -> str | None:
+        """The column of --table that is the fitness, if one is."""
+        fitness = self.chosen_fitness
+        is_column = isinstance(fitness, str) and fitness not in OWN_FITNESSES
+        return fitness.removeprefix("table:").lower() if is_column else None
+
+    @property
     def searched_columns(self) -> list[str]:
         """The columns of --table that the search reads."""
-        fitness = self.chosen_fitness
-        is_column = isinstance(fitness, str) and fitness not in ("supernet", "proxy", "training")
-        return [*([fitness.lower()] if is_column else []), *self.table_objectives.values()]
+        return [*filter(None, [self.fitness_column]), *self.table_objectives.values()]
 
     def minimises(self, column: str) -> bool:
         from loading import score_columns
@@ -275,9 +301,9 @@ class ExtraSearchFlags(SearchFlags):
         reasons: dict[str, str] = {}
         if not self.uses_supernet:
             reasons |= dict.fromkeys(_OF_SUPERNET, "this search trains no supernet")
-        if self.chosen_fitness not in ("supernet", "proxy"):
+        if self.chosen_fitness not in _ON_NETWORKS:
             sizes = ["init_channels", "layers", "num_cells"]
-            reasons |= dict.fromkeys(sizes, "only the fitnesses supernet and proxy have a size")
+            reasons |= dict.fromkeys(sizes, "this fitness runs no network")
         if not (self.uses_supernet or self.finalists):
             reasons |= dict.fromkeys(_OF_ANY_TRAINING, "this search trains no network")
             if self.named_set:  # a later training inherits the flips only of a user's images
@@ -370,9 +396,10 @@ class ExtraSearchFlags(SearchFlags):
         fitness = self.chosen_fitness
         if fitness == "training":
             raise UserError("--fitness training needs --preset own")
-        if not (callable(fitness) or fitness in ("supernet", "proxy") or self.table):
+        if not (callable(fitness) or fitness in OWN_FITNESSES or self.table):
             raise UserError(
-                f"--fitness must be supernet, proxy or a column of --table, not {fitness!r}"
+                f"--fitness must be {', '.join(_ON_NETWORKS)}, params or a column of --table, "
+                f"not {fitness!r}"
             )
         if self.preset == "authors" and (self.race or not self.uses_supernet):
             raise UserError("--preset authors scores with a supernet, and does not --race")
@@ -380,12 +407,12 @@ class ExtraSearchFlags(SearchFlags):
             raise UserError("--race needs --fitness supernet")
 
     def _check_budget(self) -> None:
-        if self.minutes and self.preset != "own":
-            raise UserError("--minutes needs --preset own")
-        if self.max_queries and self.uses_supernet:
+        if self.minutes and not self.takes_minutes:
+            raise UserError("--minutes needs --preset own or single_path")
+        if self.max_queries and not self.scores_are_fixed:
             raise UserError(
-                "--max_queries needs a --fitness whose scores are fixed, such as a table's: "
-                "a supernet's scores change as it trains"
+                "--max_queries needs a --fitness whose scores are fixed, such as a table's or a "
+                "frozen --supernet's: a supernet's scores change as it trains"
             )
         cells = len(self.primitives) ** 6
         if self.space == "nb201" and (self.max_queries or 0) > cells:

@@ -29,6 +29,9 @@ class Queries(Fitness):
         self.idle_generations = 0  # since the last new cell
         source.scoring.estimates_time = not self.budget  # or the number of generations is unknown
 
+    def prepare(self, run: Any) -> None:
+        self.source.prepare(run)
+
     def score(self, genes: np.ndarray) -> np.ndarray:
         return self.source.score(genes)
 
@@ -58,6 +61,8 @@ class Queries(Fitness):
         return bool(self.budget and self.idle_generations)
 
     def is_exhausted(self, history: list[dict[str, Any]]) -> bool:
+        if self.source.is_exhausted(history):
+            return True
         return bool(self.budget) and (len(self.queried) >= self.budget or self._has_stalled())
 
     def _has_stalled(self) -> bool:
@@ -71,6 +76,8 @@ class Queries(Fitness):
             return None
         flags = self.flags
         scored = f"the search scored only {len(self.queried):,} of --max_queries {self.budget:,}"
+        if not self._has_stalled() and flags.minutes:
+            return f"{scored}, because its time or its generations ran out: resume with more"
         if not self._has_stalled() and flags.generations < GENERATIONS_PER_QUERY * self.budget:
             return f"{scored}, because --generations {flags.generations} ended it: resume with more"
         remedies = ["a larger --pop_size"]

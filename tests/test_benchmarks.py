@@ -123,3 +123,14 @@ def test_a_replayed_race(monkeypatch, capsys):
     right = approximations.np.zeros((4, 4096), bool)
     right[0, :1024] = right[1, :1000] = right[2, 1024:] = True  # the best starts worst
     assert approximations.replay(right)[0] == pytest.approx(50)
+
+
+@pytest.mark.parametrize("kind", timings.PATHS)
+def test_the_baseline_runs_the_same_path(kind):
+    setup, (space, path) = speed.Setup(torch.device("cpu"), toy=True), timings.path_of(kind)
+    theirs, _ = setup.plain(kind)
+    ours = setup.fitness(space, 8, 2, sampling="uniform", backend="plain").net
+    ours.load_state_dict(theirs.supernet.state_dict())
+    x = torch.randn(4, 3, 16, 16)
+    torch.testing.assert_close(theirs(x), ours(x, torch.Tensor(path)), atol=1e-4, rtol=0)
+    assert timings.our_training(setup, kind, 4) > 0

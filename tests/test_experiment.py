@@ -17,7 +17,7 @@ import train_final
 import train_search
 import utils
 import visualize
-from experiments import comparison, plans, ranking, results, searches
+from experiments import comparison, plans, results, searches
 from runtime import provenance
 from support import (
     CELL_201,
@@ -102,9 +102,12 @@ def test_each_member_of_a_front_is_trained():
 def test_ranking(table, fitness):
     toy = TOY if fitness == "supernet" else words(WITHOUT_EVOLUTION)
     experiment.main(["ranking", *toy, "--fitness", fitness, "--table", table, "--sample", "20"])
-    (ours,), (size,), (difference,) = rows("runs/ranking").values()
+    (ours,), (size,) = rows("runs/ranking").values()
     assert size["95 % from"] > 0.5  # this table's accuracy is nearly the size
-    assert difference["tau"] == pytest.approx(ours["tau"] - size["tau"])
+    difference = (
+        Path("runs/ranking/differences.csv").read_text("utf-8").splitlines()[1].split(",")[2]
+    )
+    assert float(difference) == pytest.approx(ours["tau"] - size["tau"])
 
 
 @pytest.mark.usefixtures("_unchecked")
@@ -277,15 +280,6 @@ def test_an_experiments_seeds_add_up_and_its_table_explains_itself(monkeypatch, 
     assert len(utils.read_json(Path("f/results.json"))["rows"]["defaults"]) == 3
 
 
-def test_kendall_tau_and_its_intervals():
-    a, noise = np.random.default_rng(0).integers(8, size=(2, 60))
-    assert ranking.kendall_tau(a, a + noise) == pytest.approx(stats.kendalltau(a, a + noise)[0])
-    taus = ranking.compare(a, a, a + noise)
-    tau, low, high = taus["fitness"]
-    assert 0 < low < tau < high < 1
-    assert taus["difference"] == [0, 0, 0]  # paired: both scores see the same resampled cells
-
-
 FAST = [*TOY, "--preset", "fast", "--seeds", "0"]
 
 
@@ -345,7 +339,7 @@ def test_results_are_not_shown_for_data_that_cannot_be_read():
 def test_ranking_compares_ways_to_train(table):
     settings = ["--settings", "--decode none", "--decode both"]
     experiment.main(["ranking", *settings, *TOY, "--table", table, "--sample", "8", "--save", "e"])
-    assert {"--decode none: fitness, 8 cells", "--decode both: fitness, 8 cells"} < rows("e").keys()
+    assert {"--decode none", "--decode both"} < rows("e").keys()
     assert len(list(Path("e").glob("*/seed18/checkpoint.pt"))) == 2
 
 

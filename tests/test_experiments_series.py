@@ -96,7 +96,7 @@ def test_an_experiment_on_a_column_takes_a_further_seed():
 def test_a_ranking_counts_low_errors_as_good_and_keeps_its_scores():
     write_errors()
     experiment.main(["ranking", *SMALL, "--fitness", "valid_error", "--column", "test_error"])
-    assert rows()["fitness, 64 cells"][0]["tau"] == 1
+    assert rows()["ranking"][0]["tau"] == 1
     written = Path("e/1-ranking/seed18/ranking.json").stat().st_mtime_ns
     experiment.main(["--resume", "e"])
     assert Path("e/1-ranking/seed18/ranking.json").stat().st_mtime_ns == written

@@ -68,6 +68,9 @@ def test_examples():
     assert "conv_5x5" in names["found"]["genotype"].replace("_conv_5x5", "")
     assert set(names["classifier"].predict(names["images"])) <= {"0", "1", "2"}
     assert names["dilated"]["fitness"] >= 7 and len(names["front"]) > 1
+    assert names["best"].ravel() == pytest.approx([0.5, 0.3], abs=0.03)
+    (events,) = Path("runs/board").iterdir()
+    assert events.read_bytes().count(b"loss") == 2
 
 
 def test_the_researchers_page(monkeypatch, capsys):
@@ -77,6 +80,12 @@ def test_the_researchers_page(monkeypatch, capsys):
     monkeypatch.setattr(evolution, "ALGORITHMS", evolution.ALGORITHMS.copy())
     names = run_examples(ROOT / "docs/research.md")
     assert names["power"] == 2 and "any fast version: MixedOp" in capsys.readouterr().out
+    assert names["supernet"].score(names["found"]["genotype"]) == names["found"]["fitness"]
+    assert (
+        read_json(Path(names["sampled"]["folder"], "config.json"))["sampling"] == "without_skips()"
+    )
+    assert "| ranking | 1 |" in Path("runs/ranking/table.md").read_text("utf-8")
+    assert "| my sampler | 1 |" in Path("runs/mine/table.md").read_text("utf-8")
     assert "cifar10_valid: cooling | 3 |" in Path("runs/benchmark/table.md").read_text("utf-8")
 
 
@@ -110,6 +119,8 @@ def at_toy_size(script, arguments):
     toy = toy_search(["--space", "nb201", *preset])
     if name == "sweep_population":  # whose rows need an image for each individual, and more
         toy = {k: x for k, x in toy.items() if k != "pop_size"} | {"max_images": 200}
+    if "SPOS: --algo spos" in arguments:
+        toy["supernet_epochs"] = 1
     if name == "ranking" and preset:
         toy = {k: x for k, x in toy.items() if k not in ("pop_size", "generations")}
     return [*arguments, *more, *words(toy)]
@@ -129,6 +140,7 @@ def toy_search(arguments):
     """The flags that make this search small, without those that it would refuse."""
     given = train_search.SearchFlags.parse(None, arguments)
     toy = SEARCH | {"generations": 1, "pop_size": 2, "max_images": 20, "layers": 3}
+    toy["supernet_epochs"] = 1
     del toy["space"]
     if given.get("dataset") == "my_images":
         del toy["dataset"]
@@ -200,7 +212,7 @@ def test_links_and_names_lead_somewhere(page):
             anchor
         )
     for path in re.findall(
-        r"`((?:backends|loading|runtime|whole_networks|search_extras|experiments|export|tests)/[\w.]*)`",
+        r"`((?:backends|loading|runtime|whole_networks|weight_sharing|search_extras|experiments|export|tests)/[\w.]*)`",
         text,
     ):
         assert (ROOT / path).exists(), path

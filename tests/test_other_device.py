@@ -21,6 +21,7 @@ from train_search import search
 IMAGES = {"dataset": "shapes", "max_images": 40}
 SEARCH = IMAGES | {"generations": 1, "pop_size": 2, "init_channels": 2}
 NB201 = SEARCH | {"space": "nb201", "num_cells": 1}
+ALPHA = {name: x for name, x in NB201.items() if name != "pop_size"}
 TRAIN = IMAGES | {"init_channels": 2, "epochs": 1, "batch_size": 20}
 FINALISTS = {"finalists": 2, "finalist_steps": 1, "finalist_madds": 0.1}
 OWN = {"preset": "own", "finalists": 4, "finalist_steps": 2, "batch_size": 8, "max_madds": 1}
@@ -29,6 +30,12 @@ RUNS = {
     "darts": (search, SEARCH | {"layers": 3, "nodes": 2}),
     "nevonas": (search, NB201 | FINALISTS | {"algo": "nevonas", "race": True, "batch_size": 10}),
     "authors": (search, NB201 | {"preset": "authors"}),
+    "paths": (search, NB201 | {"preset": "single_path", "supernet_epochs": 1, "val_images": 8}),
+    "frozen": (search, {"supernet": "paths", "generations": 1, "pop_size": 2}),
+    "in_turn": (search, NB201 | {"sampling": "population"}),
+    "mixed_alpha": (search, ALPHA | {"algo": "darts"}),
+    "drawn_alpha": (search, ALPHA | {"algo": "gdas"}),
+    "naswot": (search, NB201 | {"fitness": "naswot"}),
     "fast": (search, NB201 | {"preset": "fast"}),
     "own": (search, IMAGES | OWN | {"objectives": "accuracy latency"}),
     "of_own": (train_final.train, IMAGES | {"arch": "own", "epochs": 1}),

@@ -16,6 +16,7 @@ from backends import digests, edit_detection, probes
 from runtime.training import Learner
 from train_final import Trainer
 from train_search import Supernet
+from weight_sharing import paths
 from whole_networks import muon, skeletons
 
 
@@ -24,7 +25,7 @@ def current() -> dict[str, str]:
     things: list[Any] = [object.__new__(Learner).step]
     things += [object.__new__(Supernet).loss, object.__new__(Trainer).loss]
     things += [muon.turn, model_search.calibrate]
-    for module in operations, model_search, model, skeletons, probes:
+    for module in operations, model_search, model, skeletons, probes, paths:
         classes = (x for x in vars(module).values() if inspect.getmodule(x) is module)
         things += [x for x in classes if isinstance(x, type) and issubclass(x, nn.Module)]
     return {f"{x.__module__}.{x.__qualname__}": edit_detection.digest(x) for x in things}
