@@ -21,7 +21,7 @@ def test_each_row_is_the_search_that_its_flags_give():
     valid, test = write_table_of_cells("t.csv")
     experiment.main("benchmark --table t.csv --seeds 4 9 --max_queries 25 --save b".split())
     files = {"table.md", "table.csv", "table.tex", "runs.csv", "results.json", "regret1.png"}
-    files |= {"experiment.json", ".lock"}
+    files |= {"regret1.pdf", "experiment.json", ".lock"}
     assert {path.name for path in Path("b").iterdir() if path.is_file()} | {".lock"} == files
     with open("b/runs.csv", encoding="utf-8") as file:
         runs = list(csv.DictReader(file))
@@ -46,7 +46,7 @@ def test_each_row_is_the_search_that_its_flags_give():
 
 
 def test_a_stopped_benchmark_resumes_and_repeats_no_search(monkeypatch):
-    def picks(flags, table, original=benchmark.picks):
+    def picks(flags, table, supernet, original=benchmark.picks):
         calls.append((flags.algo, flags.seed))
         if len(calls) == 5:
             raise KeyboardInterrupt

@@ -173,7 +173,9 @@ def run_commands(text, monkeypatch, capsys):
         importlib.import_module(script).main(at_toy_size(script, arguments))
         written = {x for x in Path().rglob("*.*") if x.stat().st_mtime_ns != before.get(x)}
         printed = capsys.readouterr().out
-        if script.startswith("train"):
+        if "--dry_run" in arguments:
+            assert {path.name for path in written} == {"files.csv"}, arguments
+        elif script.startswith("train"):
             (result,) = (path for path in written if path.name == "result.json")
             assert genotypes.parse(read_json(result)["genotype"]), arguments
         elif script == "experiment":
