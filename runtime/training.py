@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     parts: list[tuple[Tensor, Tensor]]  # this process's (images, labels), in --accumulate parts
 
 
-def cosine(start: float, end: float, epoch: int, epochs: int) -> float:
+def cosine(start: float, end: float, epoch: float, epochs: int) -> float:
     """Return an epoch's learning rate on a cosine schedule from `start` to `end`."""
     return end + (start - end) * (1 + math.cos(math.pi * epoch / epochs)) / 2
 

@@ -11,6 +11,7 @@ from torch import Tensor
 import utils
 from runtime import devices
 from runtime.search_state import Search
+from runtime.training import cosine
 from utils import UserError, say
 from weight_sharing.paths import PathSizes
 from weight_sharing.samplers import SAMPLERS
@@ -51,7 +52,7 @@ class Pretraining:
         """Return a step's learning rate. `progress` runs from 0 to 1."""
         start, end = self.flags.learning_rate, self.flags.learning_rate_min
         if not (spread := self.flags.size_schedule):
-            return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+            return cosine(start, end, progress, 1)
         # As in DYNAS (Jeon et al. 2025), a small path's rate falls sooner than a large one's.
         size = float(np.mean([self.size_of(path) for path in paths]))
         return start * (1 - progress) ** (spread + size * (1 / spread - spread))
