@@ -10,6 +10,7 @@ python evaluate.py --arch EvNAS_A --dataset imagenet              size; this nee
 import contextlib
 import importlib.util
 import json
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -17,7 +18,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 import checkpoints
@@ -26,33 +26,25 @@ import utils
 import visualize
 from backends import latency
 from checkpoints import Classifier
-from export import onnx_export
+from evaluating import figures, images
+from export import int8, onnx_export
 from loading import (
-    catalogs,
-    image_files,
     image_stream,
-    naming,
     other_named_sets,
     parent_run,
     reading,
-    scales,
-    seen,
-    splitting,
-    stored,
     summary,
     tree,
 )
 from loading.flags import LoadingFlags
-from loading.parent_run import ParentRun
-from runtime import datasets, devices, evaluation, intervals
+from runtime import devices, evaluation
 from runtime.backend import BackendOptions, backend_for
 from runtime.blueprints import read_arch
-from runtime.datasets import Catalog, DataRequest, ImageList
 from runtime.flags import NETWORK, OUTPUT, SPEED, flag, like
 from runtime.presets import Settings
-from runtime.run_flags import IN_MEMORY, LAYERS, NUM_CELLS, WIDTH
+from runtime.run_flags import LAYERS, NUM_CELLS, WIDTH
 from train_final import TrainFlags
-from train_imagenet import ImageNetFlags, imagenet_folder
+from train_imagenet import ImageNetFlags
 from utils import UserError, say
 
 _DEFAULT_SIZE = "(default: as in --weights, or as in training)"
@@ -108,6 +100,18 @@ class EvaluateFlags(LoadingFlags):
     onnx: str | None = flag(
         None, "export the network to this ONNX file", OUTPUT, metavar="FILE", path=True
     )
+    int8: bool = flag(
+        False,
+        "quantise the export to 8 bits, and compare its size, latency and accuracy with float32's",
+        OUTPUT,
+    )
+    max_int8_loss: float = flag(
+        2.0,
+        "write no 8-bit export that has lost more than this many points of accuracy",
+        OUTPUT,
+        metavar="POINTS",
+        low=0,
+    )
     latency: bool = flag(
         False,
         "measure the time for one image on this device, and in ONNX Runtime if that is installed",
@@ -120,12 +124,44 @@ class EvaluateFlags(LoadingFlags):
         metavar="FILE",
         path=True,
     )
+    mistakes: str | None = flag(
+        None,
+        "list the misclassified test images in this .csv file, and draw them into a .png file of "
+        "the same name (default: mistakes.csv in the run's folder)",
+        OUTPUT,
+        metavar="FILE",
+        path=True,
+    )
     workers: int | None = flag(
         None,
         "the number of processes that read images (default: up to 8 for ImageNet, else none)",
         SPEED,
         low=0,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in "predict", "onnx", "picture", "mistakes":
+            if getattr(self, name) and not self.weights:
+                raise UserError(f"--{name} needs --weights")
+        if self.picture:
+            visualize.check_path(self.picture)
+        for name, suffix in ("onnx", ".onnx"), ("mistakes", ".csv"):
+            file = getattr(self, name)
+            if file and (Path(file).suffix.lower() != suffix or not Path(file).parent.is_dir()):
+                raise UserError(
+                    f"--{name} {file} must end in {suffix} and be in a folder that exists"
+                )
+
+    def unused(self) -> dict[str, str]:
+        reasons = {} if self.onnx else {"int8": "there is no --onnx FILE"}
+        return reasons if self.int8 else reasons | {"max_int8_loss": "there is no --int8"}
+
+    @property
+    def asks_for_a_test(self) -> bool:
+        """A test is the default, unless other work is asked for."""
+        has_other_work = self.predict or self.onnx or self.latency
+        return bool(self.dataset is not None or self.picture or self.mistakes or not has_other_work)
 
 
 def _sizes(net: Any, shape: tuple[int, ...], flags: EvaluateFlags, device: torch.device) -> Any:
@@ -159,130 +195,6 @@ def _untrained(flags: EvaluateFlags, imagenet: bool) -> tuple[Any, tuple[int, ..
     return checkpoints.resized(recipe.blueprint(), vars(flags)).build(classes, shape[0]), shape
 
 
-def _data_flags(trained: Classifier, given: Settings) -> LoadingFlags:
-    """Return the given flags, completed with those of the network's own data set."""
-    usual = "cifar100" if len(trained.spec.classes) == 100 else "cifar10"
-    own = trained.data or {"dataset": "imagenet" if trained.blueprint.imagenet else usual}
-    settings = {name: x for name, x in given.items() if name in vars(LoadingFlags())}
-    if given.get("dataset") is None:
-        settings = (
-            {name: x for name, x in own.items() if x is not None}
-            | settings
-            | {"dataset": own["dataset"]}
-        )
-    if settings["dataset"] == "imagenet":
-        settings["dataset"] = imagenet_folder(Path(settings.get("data", LoadingFlags.data)))
-    flags = LoadingFlags.resolve(settings)
-    if flags.named_set:
-        flags.refuse_for_named_sets()
-    return replace(flags, **parent_run.reading_settings(flags, own | trained.run.config))
-
-
-def _held_out(trained: Classifier, flags: LoadingFlags) -> Catalog:
-    """Return the images to test on, without any that the network was trained on.
-
-    Of the network's own data set, those are its test split. Of another, they are that set's test
-    split or, if it has none, all of it.
-    """
-    own = _own_splits(trained, flags) if trained.data else None
-    catalog = own or catalogs.read(flags, True, trained.spec.scale, trained)
-    if trained.data and trained.seen is None and not (own and trained.run.config):
-        say("warning: these weights do not record which images they were trained on")
-    if not len(seen.unseen(catalog.splits["test"], trained.seen)):
-        raise UserError(f"the network was trained on all of the images in {flags.dataset}")
-    memory, is_settled = trained.seen, bool(flags.named_set or (own and own.spec))
-    if is_settled and memory:  # its own stored split, or a published one, stays as it is
-        memory = {"seen": memory["seen"]}
-    catalog = replace(catalog, splits={"test": catalog.splits["test"]})
-    catalog = seen.without_trained(catalog, memory, trained.spec.flatten, flags.as_is)
-    return catalog if own else datasets.limited(catalog, flags.max_images)
-
-
-def _own_splits(trained: Classifier, flags: LoadingFlags) -> Catalog | None:
-    """Return the training's splits if this is its data set, even one that has changed since."""
-    own = trained.data or {}
-    flags = replace(flags, groups=own["groups"], flatten=trained.spec.flatten)
-    parent = ParentRun(trained.run, flags)
-    if parent.same_data and flags.max_images in (None, own["max_images"]):
-        return parent.same_data
-    is_own = parent.same_data or flags.dataset == own["dataset"]
-    if own["dataset"] == IN_MEMORY and trained.drawn and not isinstance(flags.dataset, str | dict):
-        images = catalogs.read(flags, to_test=True, network=trained).splits[
-            "test"
-        ]  # by which a Dataset is known
-        is_own = is_own or len(seen.unseen(images, trained.seen)) < len(images)
-    if not is_own:
-        return None
-    if parent.splits and flags.max_images in (None, own["max_images"]):
-        # Today's readers may list the data otherwise, or refuse it. A drawn split is kept anyway.
-        with contextlib.suppress(UserError):
-            if "test" in parent.splits.drawn or not stored.as_listed_today(flags):
-                return stored.with_images(parent.splits, flags)
-    today = catalogs.read(flags, network=trained)
-    catalog = splitting.with_test(today, flags, parent, DataRequest())
-    if trained.seen is None and "test" in catalog.drawn and not parent.same_data:
-        raise UserError(
-            f"the data has changed since {trained.run.file} was trained, so its held-out "
-            "images cannot be told from the others: restore it, or name others with --dataset"
-        )
-    return datasets.limited(catalog, flags.max_images)
-
-
-def _outputs_for(classes: list[str], trained: Classifier, dataset: Any) -> np.ndarray | None:
-    """Return the network's output number for each class, or None if their order must decide."""
-    known = trained.spec.classes
-    places = naming.places(classes, known)
-    if min(places) >= 0:
-        return np.array(places)
-    if not isinstance(dataset, str) and set(classes) <= set(map(str, range(len(known)))):
-        return np.array(classes, int)  # a Dataset without names
-    if trained.data:  # others' files have no class names
-        unknown = classes[places.index(-1)]
-        raise UserError(f"class {unknown!r} of {dataset} is not one of the network's")
-    if len(classes) != len(known):
-        raise UserError(f"{dataset} has {len(classes)} classes, the network {len(known)}")
-    return None
-
-
-def _accuracy(trained: Classifier, given: Settings, workers: Any, device: torch.device) -> Any:
-    flags = _data_flags(trained, given)
-    catalog = _held_out(trained, flags)
-    test, spec, classes = catalog.splits["test"], trained.spec, catalog.classes
-    if (outputs := _outputs_for(classes, trained, flags.dataset)) is not None:
-        test.labels, classes = outputs[test.labels], spec.classes
-    say(f"testing on {len(test):,} images of {flags.dataset}, on {device}")
-    summary.of(catalog)
-    if not catalog.spec:  # a run's own split was checked when it began
-        sample = [image_files.read_prepared(test, n, spec) for n in reading.spread_over(test)]
-        scales.check(sample, spec, "the test images")
-    # Starting processes pays only for large images.
-    workers = 0 if workers is None and not trained.blueprint.imagenet else workers
-    images = image_stream.Stream(test, spec, device, workers)
-    backend = backend_for(trained.net, BackendOptions(device, spec.shape, trains=False))
-    return _figures(evaluation.outcomes(backend, images, flags.eval_batch_size), classes, test)
-
-
-def _figures(outcomes: evaluation.Outcomes, classes: list[str], test: ImageList) -> dict[str, Any]:
-    groups = test.units()
-    confusion = np.zeros((len(classes), len(classes)), int)
-    np.add.at(confusion, (outcomes.labels, outcomes.predicted), 1)
-    per_class = {classes[n]: value for n, value in outcomes.per_class().items()}
-    hits, class_weights = (
-        outcomes.labels == outcomes.predicted,
-        1 / confusion.sum(1)[outcomes.labels],
-    )
-    figures = outcomes.top(len(classes), test)
-    figures |= {"balanced": outcomes.balanced(), "per_class": per_class}
-    figures["balanced_interval"] = intervals.wilson(hits, groups, class_weights)
-    figures["per_class_interval"] = by_class = {}
-    for n in np.unique(outcomes.labels):
-        of_class = outcomes.labels == n
-        by_class[classes[n]] = intervals.wilson(
-            hits[of_class], groups[of_class], class_weights[of_class]
-        )
-    return figures | {"classes": classes, "confusion": confusion.tolist()}
-
-
 def _predictions(trained: Classifier, wanted: Any) -> dict[str, Any]:
     files = []
     for name in [wanted] if isinstance(wanted, str) else wanted:
@@ -308,16 +220,62 @@ def _predictions(trained: Classifier, wanted: Any) -> dict[str, Any]:
     return {"predictions": names, "confidences": confidences, "unreadable": list(unreadable)}
 
 
+def _export(trained: Classifier, flags: EvaluateFlags, given: Settings) -> dict[str, Any]:
+    assert flags.onnx
+    if not flags.int8:
+        trained.export_onnx(flags.onnx)
+        return {"onnx": flags.onnx}
+    int8.check_installed()
+    training, test = images.of_training(trained, given), None
+    try:
+        test = images.for_testing(trained, given)[0]
+    except images.AllSeen:
+        say("the network has no test images, so its exports are compared on training images")
+    content, comparison = int8.quantised(trained.onnx_model(), trained.spec, training, test)
+    if (loss := int8.points_lost(comparison)) > flags.max_int8_loss:
+        say("\n".join(int8.as_lines(comparison)))
+        raise UserError(
+            f"the 8-bit network has lost {loss:.2f} points, so {flags.onnx} was not written: "
+            f"leave out --int8, or insist with --max_int8_loss {math.ceil(loss)}"
+        )
+    utils.write_atomically(Path(flags.onnx), content)
+    return {"onnx": flags.onnx, "int8": comparison}
+
+
+def _test(
+    trained: Classifier, flags: EvaluateFlags, given: Settings, folder: Path | None
+) -> dict[str, Any]:
+    """Test the network. Files that the flags do not name are written into `folder`, if given."""
+    test, classes = images.for_testing(trained, given)
+    spec, device = trained.spec, next(trained.net.parameters()).device
+    # Starting processes pays only for large images.
+    workers = 0 if flags.workers is None and not trained.blueprint.imagenet else flags.workers
+    stream = image_stream.Stream(test, spec, device, workers)
+    backend = backend_for(trained.net, BackendOptions(device, spec.shape, trains=False))
+    result = figures.of(evaluation.outcomes(backend, stream, flags.eval_batch_size), classes, test)
+
+    usual_picture = folder / "confusion.png" if folder and visualize.available() else None
+    if picture := flags.picture or usual_picture:
+        visualize.draw_confusion(result["confusion"], classes, picture)
+        say(f"the confusion matrix is in {picture}")
+    if table := flags.mistakes or (folder and folder / "mistakes.csv"):
+        figures.write_mistakes(result["mistakes"], test, spec, Path(table))
+    return result
+
+
 def evaluate(**settings: Any) -> dict[str, Any]:
     """Return what --json prints. The settings have the flags' names."""
-    flags = EvaluateFlags.resolve(settings)
+    return _evaluate(settings, None)
+
+
+def _evaluate(given: Settings, folder: Path | None) -> dict[str, Any]:
+    flags = EvaluateFlags.resolve(given)
+    flags.refuse_unused(given)
     device = devices.choose_device(flags.gpu, flags.device)
     if not flags.weights:
-        if flags.predict or flags.onnx or flags.picture:
-            raise UserError("--predict, --onnx and --picture need --weights")
         if not flags.arch:
             raise UserError("name a cell with --arch, or a trained network with --weights")
-        return _sizes(*_untrained(flags, settings.get("dataset") == "imagenet"), flags, device)
+        return _sizes(*_untrained(flags, given.get("dataset") == "imagenet"), flags, device)
 
     sizes = {name: getattr(flags, name) for name in ("init_channels", "layers", "num_cells")}
     trained = checkpoints.load(flags.weights, flags.arch, **sizes)
@@ -326,24 +284,17 @@ def evaluate(**settings: Any) -> dict[str, Any]:
         trained.spec.shape = (channels, *(round(x * flags.image_size / min(sides)) for x in sides))
     trained.spec.resize = flags.resize or trained.spec.resize
     trained.spec.flatten |= flags.flatten
-    if flags.picture:
-        visualize.check_path(flags.picture)
     result = _sizes(trained.net, trained.spec.shape, flags, device)
     if flags.onnx:
-        if (path := Path(flags.onnx)).suffix.lower() != ".onnx" or not path.parent.is_dir():
-            raise UserError(f"--onnx {path} must end in .onnx and be in a folder that exists")
-        trained.export_onnx(path)
-        result["onnx"] = flags.onnx
+        result |= _export(trained, flags, given)
     if flags.latency and importlib.util.find_spec("onnxruntime") and not onnx_export.obstacle():
         result |= _latency_of_export(trained, flags.onnx)
     trained.net.to(device)
     if flags.predict:
         result |= _predictions(trained, flags.predict)
-    other_work = flags.predict or flags.onnx or flags.latency
-    if flags.dataset is not None or flags.picture or not other_work:
-        result |= _accuracy(trained, settings, flags.workers, device)
-    if flags.picture:
-        visualize.draw_confusion(result["confusion"], result["classes"], flags.picture)
+    if flags.asks_for_a_test:
+        say(f"device: {device}")
+        result |= _test(trained, flags, given, folder)
     return result
 
 
@@ -365,7 +316,12 @@ def _lines(result: dict[str, Any]) -> list[str]:
         counts = dict(zip(result["classes"], map(sum, result["confusion"]), strict=True))
         for name in weakest:
             ends = "{:5.1f} to {:5.1f}".format(*result["per_class_interval"][name])
-            lines.append(f"  {per_class[name]:6.2f} % ({ends}) of {counts[name]:,}  {name}")
+            accuracy = f"{per_class[name]:6.2f} % ({ends}) of {counts[name]:,}"
+            precision = result["precision"].get(name)
+            text = "never predicted" if precision is None else f"precision {precision:6.2f} %"
+            lines.append(f"  {accuracy}, {text}  {name}")
+    if "int8" in result:
+        lines += int8.as_lines(result["int8"])
     if "onnx" in result:
         lines.append(f"exported to {result['onnx']}")
     return lines
@@ -374,14 +330,10 @@ def _lines(result: dict[str, Any]) -> list[str]:
 def main(argv: Sequence[str] | None = None) -> None:
     with utils.one_line_errors():
         given = EvaluateFlags.parse(__doc__, argv)
+        folder = Path(given.get("weights", "")).expanduser()
+        is_a_run = (folder / "checkpoint.pt").exists() and os.access(folder, os.W_OK)
         with contextlib.redirect_stdout(sys.stderr):  # stdout is for the result alone
-            result = evaluate(**given)
-            folder = Path(given.get("weights", "")).expanduser()
-            ours = (folder / "checkpoint.pt").exists() and os.access(folder, os.W_OK)
-            if "confusion" in result and "picture" not in given and ours and visualize.available():
-                picture = folder / "confusion.png"
-                visualize.draw_confusion(result["confusion"], result["classes"], picture)
-                say(f"the confusion matrix is in {picture}")
+            result = _evaluate(given, folder if is_a_run else None)
         say(json.dumps(result) if given.get("json") else "\n".join(_lines(result)))
 
 

@@ -9,6 +9,7 @@ Lines differ by their dashes and markers, never by colour alone.
 
 import importlib.util
 import itertools
+import math
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -186,13 +187,17 @@ def draw_front(
 
 
 def draw_training(history: _Records, path: str | Path) -> None:
-    figure = _figure(9, 3.2)
-    left, right = figure.subplots(1, 2)
-    _plot(left, "epoch", "training loss", {"loss": [line["loss"] for line in history]})
+    is_tested = "top1" in history[-1]  # which a training with --train_on_all is not
+    figure = _figure(9 if is_tested else 4.5, 3.2)
+    panels = figure.subplots(1, 2 if is_tested else 1, squeeze=False)[0]
+    _plot(panels[0], "epoch", "training loss", {"loss": [line["loss"] for line in history]})
     labels = {"top1": "test top-1", "top5": "test top-5", "val_top1": "val top-1"}
     keys = filter(history[-1].__contains__, labels)
     curves: Any = {labels[key]: [line.get(key, np.nan) for line in history] for key in keys}
-    _plot(right, "epoch", "accuracy (%)" if len(curves) > 1 else "test accuracy (%)", curves)
+    if is_tested:
+        _plot(
+            panels[1], "epoch", "accuracy (%)" if len(curves) > 1 else "test accuracy (%)", curves
+        )
     _save(figure, path)
 
 
@@ -206,7 +211,7 @@ def draw_confusion(confusion: list[list[int]], classes: list[str], path: str | P
     figure.colorbar(image, label="% of the true class", shrink=0.8)
     axes.set(xlabel="predicted class", ylabel="true class")
     if len(classes) <= 50:
-        names = [name if len(name) <= 20 else f"{name[:19]}…" for name in classes]
+        names = [_shortened(name, 20) for name in classes]
         axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(len(names)), names)
     if len(classes) <= 20:
@@ -214,6 +219,38 @@ def draw_confusion(confusion: list[list[int]], classes: list[str], path: str | P
             colour = "white" if shares[row, column] > 55 else "black"
             axes.text(column, row, count, ha="center", va="center", color=colour, size=8)
     _save(figure, path)
+
+
+def draw_mistakes(mistakes: _Records, images: list[np.ndarray], path: str | Path) -> None:
+    """Draw a contact sheet of the first mistakes. An image is (channels, height, width)."""
+    columns = max(4, math.ceil(math.sqrt(1.5 * len(images))))
+    rows, tile_height = max(1, math.ceil(len(images) / columns)), 1.45
+    figure = _figure(columns, rows * tile_height + 0.4)
+    axes = figure.subplots()
+    for n, (pixels, mistake) in enumerate(zip(_for_display(images), mistakes, strict=False)):
+        left, top = n % columns, n // columns * tile_height
+        height, width = 0.92 * np.array(pixels.shape[:2]) / max(pixels.shape[:2])
+        extent = left, left + width, top + height, top
+        axes.imshow(pixels, "gray", vmin=0, vmax=1, extent=extent, interpolation="nearest")
+        true, predicted = (_shortened(mistake[name], 14) for name in ("class", "prediction"))
+        caption = f"{n + 1}: {100 * mistake['confidence']:.0f} % sure\nis {true}\nnot {predicted}"
+        axes.text(left, top + height + 0.03, caption, size=7, va="top")
+    axes.set(xlim=(0, columns), ylim=(rows * tile_height, 0))
+    axes.axis("off")
+    axes.set_title(f"{len(images)} of {len(mistakes):,} mistakes, the most confident first", size=9)
+    _save(figure, path)
+
+
+def _for_display(images: list[np.ndarray]) -> list[np.ndarray]:
+    """Scale measurements to between 0 and 1, and average channels that are not RGB to grey."""
+    low = min([0, *(x.min() for x in images)])
+    high = max([1, *(x.max() for x in images)])
+    scaled = ((x - low) / (high - low) for x in images)
+    return [x.transpose(1, 2, 0) if len(x) == 3 else x.mean(0) for x in scaled]
+
+
+def _shortened(name: str, most: int) -> str:
+    return name if len(name) <= most else f"{name[: most - 1]}…"
 
 
 def draw_comparison(
@@ -294,6 +331,9 @@ def _draw_runs(folders: list[str], path: str) -> None:
     searches = ["population" in history[0] for history in histories.values()]
     if any(searches) != all(searches):
         raise UserError("one picture compares searches, or trainings, but not both")
+    for folder, history in histories.items():
+        if not {"population", "top1"} & history[0].keys():
+            raise UserError(f"{folder} was trained on all images, and has no accuracy to compare")
 
     def best(line: dict[str, Any]) -> float:
         if not searches[0]:

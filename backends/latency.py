@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,14 +18,18 @@ def milliseconds(net: nn.Module, image_shape: tuple[int, ...], device: torch.dev
     return _median(lambda: net(image)[0].cpu())  # which waits for the device
 
 
-def milliseconds_in_onnx(model: bytes, image_shape: tuple[int, ...]) -> float:
-    """Return the median time in ONNX Runtime, on the CPU and with as many threads as torch."""
+def onnx_session(model: bytes) -> Any:
+    """Open a model in ONNX Runtime, on the CPU and with as many threads as torch has."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    inputs = {"images": torch.ones(1, *image_shape).numpy()}
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+def milliseconds_in_onnx(model: bytes, image_shape: tuple[int, ...]) -> float:
+    """Return the median time of an export."""
+    session, inputs = onnx_session(model), {"images": torch.ones(1, *image_shape).numpy()}
     return _median(lambda: session.run(None, inputs))
 
 

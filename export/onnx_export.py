@@ -1,9 +1,8 @@
 """A trained network as an ONNX model that normalises its own input."""
 
 import importlib.util
-import io
 import json
-from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +34,7 @@ def onnx_model(net: nn.Module, spec: InputSpec) -> bytes:
     """Export `net`, a spare copy on the CPU. The model maps `images` to `logits`."""
     if why := obstacle():
         raise UserError(why)
-    import onnx
+    from export import portable
 
     program = torch.onnx.export(
         _Normalising(net, spec).eval().requires_grad_(False),
@@ -43,13 +42,63 @@ def onnx_model(net: nn.Module, spec: InputSpec) -> bytes:
         input_names=["images"],
         output_names=["logits"],
         dynamic_shapes=({0: torch.export.Dim("batch")},),
+        opset_version=portable.OPSET,
+        custom_translation_table=portable.TRANSLATIONS,
         verbose=False,
     )
     assert program
-    for node in program.model.graph.all_nodes():  # their stack traces have the user's paths
-        node.metadata_props.clear()
-    unchanged = replace(spec, mean=[0.0] * spec.shape[0], std=[1.0] * spec.shape[0])
-    program.model.metadata_props["evnas"] = json.dumps(asdict(unchanged))
-    content = io.BytesIO()
-    onnx.save(program.model_proto, content)
-    return content.getvalue()
+    model = program.model_proto
+    portable.rewrite(model)
+    model.metadata_props.add(key="evnas", value=json.dumps(metadata(spec)))
+    return model.SerializeToString()
+
+
+def metadata(spec: InputSpec) -> dict[str, Any]:
+    """Describe the model's input and output to a program, and to a person under `preparation`."""
+    return {
+        "classes": spec.classes,
+        "shape": spec.shape,
+        "mode": None if spec.scale == "as is" else {1: "L", 3: "RGB"}.get(spec.shape[0]),
+        "resize": spec.resize,
+        "zoom": spec.zoom,
+        "scale": "as in training" if spec.scale == "as is" else "0 to 1",
+        "preparation": [*_decoding_steps(spec), _resizing_step(spec), *_scaling_steps(spec)],
+    }
+
+
+def _decoding_steps(spec: InputSpec) -> list[str]:
+    channels = spec.shape[0]
+    if spec.scale == "as is" or channels not in (1, 3):
+        return [f"Take an array with the {channels} channel(s) of the training arrays."]
+    background = "white" if spec.flatten else "white, or on black if the drawing would vanish"
+    return [
+        "Turn the image upright, as its EXIF orientation says.",
+        f"Lay any transparency on {background}.",
+        "Convert it to RGB, not BGR."
+        if channels == 3
+        else "Convert it to grey, which is 0.299 R + 0.587 G + 0.114 B.",
+    ]
+
+
+def _resizing_step(spec: InputSpec) -> str:
+    size = f"a height of {spec.shape[1]} and a width of {spec.shape[2]}"
+    method = "bilinearly and with antialiasing, as Pillow's BILINEAR does"
+    if spec.resize == "crop":
+        zoom = "" if spec.zoom == 1 else f"{spec.zoom:.4g} times "
+        return f"Resize it {method}, until it just covers {zoom}{size}. Crop its centre to {size}."
+    if spec.resize == "never":
+        return f"Apply the transform of the training Dataset, which gave {size}."
+    return f"Stretch it to {size}, {method}."
+
+
+def _scaling_steps(spec: InputSpec) -> list[str]:
+    scaling = {
+        "as is": "Leave its numbers on the scale of the training arrays.",
+        "0 to 255": "Divide its values by 255.",
+    }
+    usual = "Scale it so that white is 1: divide 8-bit values by 255, and 16-bit ones by 65535."
+    return [
+        scaling.get(spec.scale or "", usual),
+        "Pass it as float32, in the shape (batch, channels, height, width). The model subtracts "
+        "the mean and divides by the standard deviation itself.",
+    ]

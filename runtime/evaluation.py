@@ -44,16 +44,22 @@ def eval_batch_size(
 def predict(
     logits_of: Callable[[Tensor], Tensor], images: Split, indices: Tensor, size: int
 ) -> Tensor:
-    """Return a row for each of these images, with the four columns of `Outcomes`.
+    """Return a row for each of these images, with the columns of `Outcomes`.
 
     The result stays on the device, so that the CPU never waits for the GPU here.
     """
-    rows, done = torch.zeros(len(indices), 4, device=images.device), 0
+    rows, done = torch.zeros(len(indices), len(Outcomes._fields), device=images.device), 0
     for x, labels in images.batches(list(indices.split(size)) if len(indices) else []):
         logits = logits_of(x).float()
         best = logits.topk(min(5, logits.shape[1])).indices
         loss = F.cross_entropy(logits, labels, reduction="none")
-        columns = labels, best[:, 0], (best == labels[:, None]).any(1), loss
+        columns = (
+            labels,
+            best[:, 0],
+            (best == labels[:, None]).any(1),
+            loss,
+            logits.softmax(1).amax(1),
+        )
         rows[done : done + len(x)] = torch.stack([column.float() for column in columns], 1)
         done += len(x)
     return rows
@@ -66,6 +72,7 @@ class Outcomes(NamedTuple):
     predicted: np.ndarray
     among_five: np.ndarray
     loss: np.ndarray
+    confidence: np.ndarray  # the probability of the predicted class
 
     def top(self, classes: int, images: ImageList | None = None) -> dict[str, Any]:
         """Return the top-1 and top-5 accuracy, and their 95 % intervals if `images` is given."""
@@ -99,12 +106,12 @@ def outcomes(
     if distributed:
         mine = mine.tensor_split(devices.world_size())[devices.rank()]
     size = eval_batch_size(batch_size, images.device, images.spec.shape, net.eval())
-    rows = torch.zeros(len(images), 4, device=images.device)
+    rows = torch.zeros(len(images), len(Outcomes._fields), device=images.device)
     rows[mine] = predict(lambda x: net(x)[0], images, mine, size)
     if distributed:
         devices.total(rows)
-    labels, predicted, among_five, loss = rows.cpu().numpy().T
-    return Outcomes(labels.astype(int), predicted.astype(int), among_five > 0, loss)
+    labels, predicted, among_five, loss, confidence = rows.cpu().numpy().T
+    return Outcomes(labels.astype(int), predicted.astype(int), among_five > 0, loss, confidence)
 
 
 @torch.no_grad()

@@ -141,7 +141,7 @@ def test_onnx_runtime_gives_the_same_from_pixels(network):
         assert str(folder).encode() not in Path("net.onnx").read_bytes()
     session, trained = onnxruntime.InferenceSession("net.onnx"), checkpoints.load("run")
     spec = json.loads(session.get_modelmeta().custom_metadata_map["evnas"])
-    assert (spec["mean"], spec["std"]) == ([0] * 3, [1] * 3) and min(trained.spec.mean) > 0.1
+    assert spec["scale"] == "0 to 1" and min(trained.spec.mean) > 0.1
     for batch in 1, 5:
         x = torch.randint(256, (batch, 3, 17, 17), dtype=torch.uint8)
         (logits,) = session.run(None, {"images": (x / 255).numpy()})

@@ -1,6 +1,7 @@
 """Tests of evaluate.py."""
 
 import collections
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ from PIL import Image
 
 import checkpoints
 import evaluate
+import visualize
 from loading import image_files, splitting
 from runtime.datasets import DataRequest
 from support import (
@@ -51,6 +53,48 @@ def test_class_figures_are_those_counted_from_predictions(capsys):
     best = checkpoints.load("run").probabilities(found["predictions"]).amax(1)
     assert [*found["confidences"].values()] == pytest.approx(best.tolist())
     assert found["latency"] > 0 and Path("run/confusion.png").exists()
+    assert Path("run/mistakes.csv").exists() and Path("run/mistakes.png").exists()
+
+
+@pytest.mark.pictures
+def test_the_mistakes_and_precisions_are_those_counted_from_predictions():
+    classes = ["=1+1", "$é$"]
+    image_folder("set/train", classes, 12)
+    image_folder("set/test", classes, 5, seed=1)
+    for n in range(3):  # wrong labels
+        Path(f"set/test/{classes[0]}/{n}.png").rename(f"set/test/{classes[1]}/wrong{n}.png")
+    train(**SMALL | {"dataset": "set", "epochs": 8, "as_is": True}, save="run")
+    result = evaluate.evaluate(weights="run", predict="set/test", mistakes="wrong.csv")
+    said = {Path(file).relative_to("set"): x for file, x in result["predictions"].items()}
+    wrong = [file for file in said if file.parent.name != said[file]]
+    wrong.sort(key=lambda file: -result["confidences"][f"set/{file}"])
+    with Path("wrong.csv").open(encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert [Path(row["image"]) for row in rows] == wrong and len(wrong) >= 3
+    for row, file in zip(rows, wrong, strict=True):
+        assert not row["prediction"].startswith("=") and not row["class"].startswith("=")
+        assert (row["class"].lstrip("'"), row["prediction"].lstrip("'")) == (
+            file.parent.name,
+            said[file],
+        )
+        assert float(row["confidence"]) == pytest.approx(
+            result["confidences"][f"set/{file}"], abs=1e-3
+        )
+    for name in set(said.values()):
+        are_right = [file.parent.name == name for file in said if said[file] == name]
+        assert result["precision"][name] == pytest.approx(100 * np.mean(are_right))
+    assert Image.open("wrong.png").width > 400 and not Path("run/mistakes.csv").exists()
+    assert "must end in .csv" in refusal(evaluate.main, "--weights", "run", "--mistakes", "x.png")
+
+
+@pytest.mark.pictures
+@pytest.mark.parametrize("channels", [0, 1, 5])
+def test_a_contact_sheet_of_measurements_or_of_nothing(channels):
+    images = [np.random.default_rng(0).normal(0, 50, (channels, 8, 20))] * bool(channels)
+    mistakes = [{"class": "a" * 99, "prediction": "b", "confidence": 0.5}] * len(images)
+    visualize.draw_mistakes(mistakes, images, "sheet.png")
+    shades = np.unique(np.array(Image.open("sheet.png").convert("L"))[60:])
+    assert (len(shades) > 50) == bool(channels)
 
 
 def test_its_own_data_keeps_its_test_split_and_of_other_data_all_new_images_count():

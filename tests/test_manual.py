@@ -214,7 +214,7 @@ def test_links_and_names_lead_somewhere(page):
             anchor
         )
     for path in re.findall(
-        r"`((?:backends|loading|runtime|whole_networks|weight_sharing|search_extras|experiments|export|tests)/[\w.]*)`",
+        r"`((?:backends|loading|runtime|whole_networks|weight_sharing|search_extras|experiments|evaluating|export|tests)/[\w.]*)`",
         text,
     ):
         assert (ROOT / path).exists(), path

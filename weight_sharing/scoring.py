@@ -16,6 +16,7 @@ from runtime import devices
 from runtime.batches import TensorSplit
 from runtime.blueprints import read_arch
 from runtime.datasets import Data
+from runtime.evaluation import Outcomes
 from search_extras.fitnesses import key_of
 from weight_sharing.paths import PathSizes
 
@@ -50,7 +51,7 @@ def score_by_loss(supernet: Any) -> None:
     """Make a `train_search.Supernet` score by the negative validation loss."""
 
     def negative_loss(alpha: Tensor) -> Tensor:
-        *_, losses = supernet.predict(alpha, 0, len(supernet.valid_images)).T
+        losses = Outcomes(*supernet.predict(alpha, 0, len(supernet.valid_images)).T).loss
         return -losses.mean()
 
     def negative_losses(alphas: np.ndarray) -> np.ndarray:

@@ -1,0 +1,106 @@
+"""Quantises an export to 8 bits with ONNX Runtime's tools, and compares it with the original."""
+
+import importlib.util
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from backends import latency
+from export import onnx_export
+from loading.image_stream import Stream
+from runtime.batches import InputSpec
+from runtime.datasets import ImageList, shuffled
+from utils import UserError
+
+_CALIBRATION_IMAGES = 512
+_COMPARED_TRAINING_IMAGES = 4000  # where there are no test images
+_BATCH_SIZE = 32
+
+
+def check_installed() -> None:
+    if why := onnx_export.obstacle():
+        raise UserError(why)
+    if not importlib.util.find_spec("onnxruntime"):
+        raise UserError("--int8 needs one more package: pip install onnxruntime")
+
+
+def quantised(
+    original: bytes, spec: InputSpec, training: ImageList, test: ImageList | None
+) -> tuple[bytes, dict[str, Any]]:
+    """Return the 8-bit model, and the size, latency and accuracy of both models.
+
+    It is calibrated on `training`. Without `test`, the accuracies are on training images too.
+    """
+    training = shuffled(training)
+    model = _quantise(original, _batches(training, spec, slice(_CALIBRATION_IMAGES)))
+    comparison: dict[str, Any] = {"split": "train" if test is None else "test"}
+    for name, content in ("float32", original), ("int8", model):
+        if test is None:
+            batches = _batches(training, spec, slice(-_COMPARED_TRAINING_IMAGES, None))
+        else:
+            batches = _batches(test, spec, slice(None))
+        comparison[name] = {
+            "bytes": len(content),
+            "latency": latency.milliseconds_in_onnx(content, spec.shape),
+            "top1": _accuracy(content, batches),
+        }
+    return model, comparison
+
+
+_Batches = Iterator[tuple[np.ndarray, np.ndarray]]
+
+
+def _batches(images: ImageList, spec: InputSpec, part: slice) -> _Batches:
+    """Yield (pixels, labels) as the export takes them, which is without normalisation."""
+    channels = spec.shape[0]
+    unnormalised = replace(spec, mean=[0.0] * channels, std=[1.0] * channels)
+    indices = list(torch.arange(len(images))[part].split(_BATCH_SIZE))
+    for pixels, labels in Stream(images, unnormalised, torch.device("cpu"), 0).batches(indices):
+        yield pixels.contiguous().numpy(), labels.numpy()
+
+
+def _quantise(original: bytes, calibration: _Batches) -> bytes:
+    """Quantise the weights by channel, and each feature map to its range in the calibration."""
+    import onnx
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(({"images": pixels} for pixels, _ in calibration), None)
+
+    model = onnx.load_from_string(original)
+    with tempfile.TemporaryDirectory() as folder:
+        quantization.quantize_static(
+            model,
+            file := Path(folder, "int8.onnx"),
+            Reader(),
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+        )
+        return file.read_bytes()
+
+
+def _accuracy(model: bytes, batches: _Batches) -> float:
+    session = latency.onnx_session(model)
+    hits = [session.run(None, {"images": x})[0].argmax(1) == labels for x, labels in batches]
+    return 100 * float(np.concatenate(hits).mean())
+
+
+def points_lost(comparison: dict[str, Any]) -> float:
+    return round(comparison["float32"]["top1"] - comparison["int8"]["top1"], 6)
+
+
+def as_lines(comparison: dict[str, Any]) -> list[str]:
+    images = "test images" if comparison["split"] == "test" else "training images"
+    return [
+        f"{name + ':':8} {x['bytes'] / 1000:7,.0f} kB, {x['latency']:.3g} ms per image, "
+        f"top-1 {x['top1']:.2f} % on {images}"
+        for name, x in comparison.items()
+        if name != "split"
+    ]
