@@ -175,6 +175,7 @@ def _new_plan(args: Any, rest: list[str], folder: Path) -> Plan:
             raise UserError(f"--{option} needs a --table")
     if args.train is not None:
         training = plans.quoted_flags(TrainFlags, args.train, "--train")
+        plans.refuse_untested(training)
         plan.training = plans.with_absolute_paths(training, TrainFlags.resolve(training))
     modules = {"benchmark": benchmark, "compare": comparison, "ranking": ranking}
     return modules.get(args.name, searches).complete(plan, args, rest)

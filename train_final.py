@@ -99,7 +99,7 @@ class Trainer:
         return images.draw(self.images_per_epoch, flags.balance_classes, rng)
 
     def epoch(self) -> dict[str, Any]:
-        """Train for one epoch, validate if there are images for that, and test."""
+        """Train for one epoch, and then validate and test, if there are images for that."""
         number, start = len(self.history), time.perf_counter()
         loss = self.train_epoch(number)
         devices.copy_from_main(self.net.buffers())  # each process has its own batch norm statistics
@@ -108,8 +108,9 @@ class Trainer:
         if "val" in splits:
             val = evaluation.outcomes(self.backend, splits["val"], self.flags.eval_batch_size)
             line |= {"val_top1": val.top(classes)["top1"], "val_balanced": val.balanced()}
-        test = evaluation.outcomes(self.backend, splits["test"], self.flags.eval_batch_size)
-        line |= test.top(classes, self.data.catalog.splits["test"])
+        if "test" in splits:
+            test = evaluation.outcomes(self.backend, splits["test"], self.flags.eval_batch_size)
+            line |= test.top(classes, self.data.catalog.splits["test"])
         line |= {"learning_rate": self.flags.rate(number), "seconds": time.perf_counter() - start}
         self.history.append(line)
         if self.flags.keep == "best" and self.kept_epoch() is line:
@@ -336,19 +337,22 @@ def _print_size(trainer: Trainer) -> None:
 
 
 def _print_epoch(line: dict[str, Any], epochs: int) -> None:
-    val = f"val top-1 {line['val_top1']:.2f} %, " if "val_top1" in line else ""
+    figures = [f"loss {line['loss']:.3f}"]
+    for name, label in ("val_top1", "val top-1"), ("top1", "test top-1"):
+        if name in line:
+            figures.append(f"{label} {line[name]:.2f} %")
     left = utils.duration((epochs - line["epoch"]) * line["seconds"])
-    say(
-        f"epoch {line['epoch']}/{epochs}: loss {line['loss']:.3f}, {val}"
-        f"test top-1 {line['top1']:.2f} %; {left} left"
-    )
+    say(f"epoch {line['epoch']}/{epochs}: {', '.join(figures)}; {left} left")
 
 
 def _print_result(result: dict[str, Any], folder: RunFolder) -> None:
     kept = "the last epoch"
     if "epoch" in result:
         kept = f"epoch {result['epoch']}, which validated best"
-    say(f"\ntest top-1 after {kept}: {utils.accuracy(result, 'top1')}")
+    if "top1" in result:
+        say(f"\ntest top-1 after {kept}: {utils.accuracy(result, 'top1')}")
+    else:
+        say("\nThe network was trained on all images, so it has no test accuracy.")
     say(f"to use it: {folder.prediction_command()}")
 
 

@@ -43,6 +43,7 @@ def complete(plan: Plan, args: Any, rest: list[str]) -> Plan:
     given = of_user = of_user | training
     if given.get("weights"):
         raise UserError("compare trains from scratch: leave out --weights")
+    plans.refuse_untested(given)
     if run := next((arch.run for arch in archs.values() if arch.run), None):
         given = parent_run.image_settings(run, given, TrainFlags) | {"splits_of": run} | given
     first = next(iter(archs.values()))

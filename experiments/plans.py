@@ -205,3 +205,8 @@ def python_row(label: str, row: Any) -> Settings:
 
 def holds_code(value: Any) -> bool:
     return any(map(callable, words(value)))
+
+
+def refuse_untested(training: Settings) -> None:
+    if training.get("train_on_all"):
+        raise UserError("an experiment compares test accuracies: leave out --train_on_all")

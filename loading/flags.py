@@ -114,7 +114,13 @@ class SplitFlags:
 
 
 @dataclass
-class ChannelFlags:
+class TrainingImageFlags:
+    train_on_all: bool = flag(
+        False,
+        "train on the validation and test images too, for the network that you ship. No images "
+        "are left to test it, so the run reports no accuracy.",
+        IMAGES,
+    )
     in_channels: int | None = flag(
         None,
         "convert the images to 1 channel (grey) or 3 (colour) (default: as they are)",
@@ -122,6 +128,11 @@ class ChannelFlags:
         low=1,
         describes="network",
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()  # type: ignore[misc]
+        if self.train_on_all and vars(self)["keep"] == "best":
+            raise UserError("--train_on_all leaves no images for --keep best to validate on")
 
 
 @dataclass

@@ -41,6 +41,18 @@ def network_and_recipe(folder: Path | None, kind: type[Flags]) -> Settings:
     return {name: config[name] for name in names if name in config}
 
 
+def recipe(run: Run, kind: type[Flags]) -> Settings:
+    """Return the recipe of the training that a fine-tuning starts from, if evnas trained it.
+
+    A checkpoint that has left its folder still has its settings, and the epochs in its history.
+    """
+    settings = run.config
+    if not settings and "identity" in run.checkpoint:
+        settings = run.checkpoint["identity"] | {"epochs": len(run.checkpoint["history"])}
+    names = kind.with_extensions().describing("recipe")
+    return {name: settings[name] for name in names if name in settings}
+
+
 def image_settings(path: Path, given: Settings, kind: type[Flags]) -> Settings:
     """Return how a run treated its images, as far as that can hold for the given data set."""
     run = open_run(path)
@@ -152,12 +164,12 @@ class ParentRun:
         config, flags, same = self.run.config, vars(self.flags), self.same_data
         if not same or any(config.get(name) != flags.get(name) for name in _DECIDE_THE_SPLITS):
             return None
-        if config.get("as_is", False) != flags["as_is"]:
+        if config.get("as_is", False) != flags["as_is"] or "test" not in same.splits:
             return None
         if same.classes != today.classes or stored.rows(same).items() - stored.rows(today).items():
             return None
         links = {name: x for images in same.splits.values() for name, x in images.links.items()}
-        joined = {
+        joinings = {
             name: f"joined to {x}, as in {self.run.folder}"
             for name, x in links.items()
             if x != name
@@ -166,7 +178,7 @@ class ParentRun:
             stored.rows(today).keys() - stored.rows(same).keys(),
             f"left out, as in {self.run.folder}",
         )
-        reasons = today.reasons | joined | unused
+        reasons = today.reasons | joinings | unused
         notes = [*today.notes, f"splits: those of {self.run.folder}"]
         return replace(today, splits=same.splits, drawn=same.drawn, reasons=reasons, notes=notes)
 
@@ -187,7 +199,7 @@ class ParentRun:
         """If the parent had this data, which has splits of its own, divide it as the parent did."""
         if not (before := self.same_data):
             return catalog
-        images = _joined(list(catalog.splits.values()))
+        images = joined(list(catalog.splits.values()))
         split_of = np.array([name for name, x in catalog.splits.items() for _ in x.names], object)
         was_trained = self.were_in(images, ["train", "val"])
         split_of[was_trained & (split_of == "test")] = "train"
@@ -201,7 +213,9 @@ class ParentRun:
     def were_in(self, images: ImageList, splits: list[str]) -> np.ndarray:
         """Mark the images that were in one of these splits, or whose group was."""
         before = self.splits or Catalog([], {})
-        old = _joined([before.splits[split] for split in splits if split in before.splits])
+        if not (parts := [before.splits[split] for split in splits if split in before.splits]):
+            return np.zeros(len(images), bool)
+        old = joined(parts)
         if self.same_data:
             old_names = set(old.names)
             marked = [name in old_names for name in images.names]
@@ -222,7 +236,7 @@ def _class_by_digest(catalog: Catalog) -> dict[str, str]:
     }
 
 
-def _joined(parts: list[ImageList]) -> ImageList:
+def joined(parts: list[ImageList]) -> ImageList:
     columns = zip(*((x.names, x.labels, x.groups) for x in parts), strict=True)
     names, labels, groups = map(np.concatenate, columns)
     return replace(parts[0], names=names, labels=labels, groups=groups)

@@ -143,7 +143,8 @@ def seen_in_training(
     if not (request.train_portion or splitting.is_published(catalog, flags)):
         ours = ["train", "val"] if "val" in catalog.drawn else ["train"]
         parts += [seen.of_training(catalog.splits[x], catalog.classes, spec.flatten) for x in ours]
-        parts.append(seen.of_test(catalog.splits["test"]))
+        if "test" in catalog.splits:
+            parts.append(seen.of_test(catalog.splits["test"]))
     return seen.together(parts)
 
 

@@ -34,11 +34,20 @@ def _splits(flags: LoadingFlags, request: DataRequest, parent: ParentRun | None)
         catalog = _drawn(flags, request, parent)
     if request.stored:
         return catalog
-    if not is_published(catalog, flags):
+    if is_published(catalog, flags):
+        _refuse_to_train_on_all(flags)
+    elif "test" in catalog.splits:
         catalog = catalog if flags.as_is else seen.without_leaks(catalog, flags.flatten)
         memory = _memory_of(request, catalog)
         catalog = seen.without_trained(catalog, memory, flags.flatten, flags.as_is)
     return parent_run.with_known_classes(catalog, request.pretrained)
+
+
+def _refuse_to_train_on_all(flags: LoadingFlags) -> None:
+    if getattr(flags, "train_on_all", False):
+        raise UserError(
+            "--train_on_all is for your own images: this set keeps its published splits"
+        )
 
 
 def _memory_of(request: DataRequest, catalog: Catalog) -> Seen | None:
@@ -61,6 +70,9 @@ def _drawn(flags: LoadingFlags, request: DataRequest, parent: ParentRun | None) 
     if parent_run.shares_classes(catalog, request.pretrained) and catalog.scale:
         scale = request.pretrained.spec.scale
         catalog = catalogs.read(flags, scale=scale, network=request.pretrained)
+    if getattr(flags, "train_on_all", False):
+        everything = parent_run.joined(list(catalog.splits.values()))
+        return limited(replace(catalog, splits={"train": everything}), flags.max_images)
     if parent and (same := parent.same_splits(catalog)):
         return same
     catalog = limited(with_test(catalog, flags, parent, request), flags.max_images)

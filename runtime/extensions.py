@@ -17,7 +17,7 @@ _ROOT = Path(__file__).parents[1]
 # The flags that each extension declares.
 FLAGS = {
     "loading/": """image_size in_channels groups splits_of resize flatten dry_run as_is label_column
-        leave_out is_class merge_spellings""".split(),
+        leave_out is_class merge_spellings train_on_all""".split(),
     "checkpoints.py": ["weights"],
     "whole_networks/": "skeleton stem head views orthogonal".split(),
     "search_extras/": """fitness table minimise maximise race start_from max_queries max_params
@@ -93,9 +93,11 @@ def flag_classes(script: str) -> list[type]:
 
         classes += [MuonFlags] if searches else [SkeletonFlags, MuonFlags]
     if has("loading/"):
-        from loading.flags import ChannelFlags, ImageFlags, SplitFlags
+        from loading.flags import ImageFlags, SplitFlags, TrainingImageFlags
 
-        classes += [SplitFlags, ImageFlags] if searches else [ChannelFlags, SplitFlags, ImageFlags]
+        classes += (
+            [SplitFlags, ImageFlags] if searches else [TrainingImageFlags, SplitFlags, ImageFlags]
+        )
     return classes
 
 
@@ -172,7 +174,8 @@ def inherited_settings(arch: Any, given: Settings, kind: Any) -> Settings:
     if given.get("weights"):
         import checkpoints
 
-        settings |= checkpoints.to_fine_tune(given, kind.IMAGENET)[1]
+        trained, network = checkpoints.to_fine_tune(given, kind.IMAGENET)
+        settings |= parent_run.recipe(trained.run, kind) | network
     if settings["splits_of"]:
         settings |= parent_run.image_settings(Path(settings["splits_of"]), given, kind)
     return parent_run.with_scaled_warm_up(settings, given)

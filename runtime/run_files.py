@@ -65,10 +65,10 @@ def write_splits(folder: Path, catalog: Catalog) -> None:
     utils.write_csv(folder / "splits.csv", rows, "utf-8-sig")
 
 
-def _read_splits(path: Path, facts: dict[str, Any]) -> Catalog:
+def _read_splits(path: Path, facts: dict[str, Any], needed: set[str]) -> Catalog:
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         rows = [[x.removeprefix("'") for x in row] for row in csv.reader(file) if row][1:]
-    is_whole = {"train", "test"} <= {row[0] for row in rows} and len(set(map(len, rows))) == 1
+    is_whole = needed <= {row[0] for row in rows} and len(set(map(len, rows))) == 1
     if not (is_whole and all(map(_is_as_written, rows))):
         raise UserError(
             f"{path} is not as the run wrote it: restore it or, if the data is as it was, delete it"
@@ -116,7 +116,8 @@ class Run:
         again.
         """
         path, facts = self.folder / "splits.csv", self.config.get("splits")
-        return _read_splits(path, facts) if facts and path.exists() else None
+        needed = {"train"} if self.config.get("train_on_all") else {"train", "test"}
+        return _read_splits(path, facts, needed) if facts and path.exists() else None
 
 
 def of_known_format(content: Any, path: Path) -> Any:
