@@ -37,6 +37,8 @@ class Cpu(FastBackend):
                 parts[module] = functools.partial(layers.chain, module, kind)
             elif plan.is_block(module):
                 parts[module] = functools.partial(layers.run_block, module)
+            elif plan.is_separable_block(module):
+                parts[module] = functools.partial(layers.run_separable_block, module)
             elif type(module) is nn.BatchNorm2d and plan.is_usual(module):
                 parts[module] = functools.partial(layers.normalise, bn=module)
         return parts

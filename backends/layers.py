@@ -110,6 +110,13 @@ def run_block(block: Any, x: Tensor) -> Tensor:
     return normalise(x, bn)
 
 
+def run_separable_block(block: Any, x: Tensor) -> Tensor:
+    relu, depthwise, pointwise, bn = block
+    if kernels.takes(x):
+        return normalise(kernels.separable(x, depthwise, pointwise), bn)
+    return normalise(pointwise(depthwise(relu(x))), bn)
+
+
 def normalise(x: Tensor, bn: Any, weight: Tensor | None = None, node: Any = None) -> Tensor:
     """Compute bn(x), or node + weight * bn(x) for a batch norm without a scale of its own."""
     in_c = kernels.takes_batch_norm(x, bn)

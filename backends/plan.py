@@ -129,6 +129,15 @@ def is_block(module: Any) -> bool:
     return all(map(is_usual, (relu, conv, bn))) and not relu.inplace and all(map(_halves, pools))
 
 
+def is_separable_block(module: Any) -> bool:
+    """Tell whether it is a skeleton's ReLU, separable convolution and BN, and keeps the width."""
+    if type(module) is not nn.Sequential or list(map(type, module)) != _SEPARABLE:
+        return False
+    relu, depthwise, *_ = layers = list[Any](module)
+    is_intact = all(map(is_usual, [module, *layers])) and not relu.inplace
+    return is_intact and _is_separable(layers, depthwise.in_channels, 1)
+
+
 def _halves(pool: nn.Module) -> bool:
     if type(pool) is not nn.MaxPool2d or not edit_detection.is_intact(pool):
         return False

@@ -92,5 +92,6 @@ def _parts(net: nn.Module) -> Iterator[tuple[nn.Module, tuple[int, ...]]]:
         yield pruned, (len(edges), len(plan.members_of(edges[0])))
     for module in net.modules():
         alone = plan.kind(module) != "other" or type(module) in (nn.BatchNorm2d, nn.AvgPool2d)
-        if (alone or plan.is_block(module)) and can_run_twice(module):
+        is_block = plan.is_block(module) or plan.is_separable_block(module)
+        if (alone or is_block) and can_run_twice(module):
             yield module, ()

@@ -1,7 +1,6 @@
 """Measure `--preset own` against plain_cnn.py. Run nothing else meanwhile.
 
-    python benchmarks/own.py eurosat.npz omniglot.npz            accuracy in equal time
-    python benchmarks/own.py eurosat.npz --front                 accuracy at equal multiply-adds
+    python benchmarks/own.py eurosat.npz omniglot.npz
 
 Every search and training runs in a new process. Finished ones are kept in --save, and not repeated.
 """
@@ -20,8 +19,6 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import model
-import plain_cnn
 from runtime.run_files import read_history
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -102,37 +99,11 @@ def in_equal_time(folder, data, seeds):
     print(f"| {data.stem} | {cost} | {entry(runs)} | {default} | {entry(theirs)} | {lead:+.1f} |")
 
 
-def at_equal_macs(folder, data, seeds):
-    """Compare the largest, middle and smallest network of a front with the plain CNN.
-
-    Each meets the narrowest CNN that has at least as many multiply-adds.
-    """
-    flags, search = ["--preset", "own", "--objectives", "accuracy", "madds"], folder / "front"
-    outcome = ours(search, "train_search.py", *flags, "--dataset", data)
-    front, shape = outcome["front"], plain_cnn.images(np.load(data)["x_train"][:1]).shape[1:]
-    span = f"{front[-1]['madds'] / 1e6:.2f} to {front[0]['madds'] / 1e6:.1f} M MACs"
-    print(f"{data.stem}: {len(front)} networks of {span} in {outcome['seconds']:.0f} s")
-    widths = {model.count_madds(plain_cnn.network(shape[0], C, 2), shape): C for C in range(1, 65)}
-    rivals = [min(x for x in widths if x >= member["madds"]) for member in front]
-    for n in sorted({0, len(front) // 2, len(front) - 1}):
-        runs = trained(folder / f"member{n + 1}", f"{search}:{n + 1}", data, seeds)
-        madds, width = rivals[n], widths[rivals[n]]
-        theirs = plain(folder / f"plain{n + 1}", data, search, width, runs, seeds)
-        sides = (front[n]["madds"], runs), (madds, theirs)
-        cells = " | ".join(f"{macs / 1e6:.2f} | {entry(one)}" for macs, one in sides)
-        print(f"| {data.stem} {n + 1} | {cells} |")
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("data", nargs="+", type=Path, help=".npz files, as plain_cnn.py reads them")
-    parser.add_argument(
-        "--front",
-        action="store_true",
-        help="compare three networks from a Pareto front of accuracy and multiply-adds",
-    )
     parser.add_argument(
         "--seeds",
         type=int,
@@ -149,4 +120,4 @@ if __name__ == "__main__":
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     for path in args.data:
-        (at_equal_macs if args.front else in_equal_time)(args.save / path.stem, path, args.seeds)
+        in_equal_time(args.save / path.stem, path, args.seeds)

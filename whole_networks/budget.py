@@ -1,6 +1,6 @@
 """How large the networks of --preset own are, and how long they train, on this data and device.
 
-Every network gets about the same amount of arithmetic, so a smaller one trains for more epochs.
+No network gets more time than the default, and a smaller one trains for more epochs.
 The figures for a GPU are estimates, and have not been tried on one.
 """
 
@@ -21,12 +21,14 @@ _LARGEST = 2  # no network has more than this many times the default's, or it wo
 _IMAGES_SHOWN = 72_000  # over all epochs of the final training, on a CPU
 _GPU_LENGTH = 3  # a GPU's training shows this many times as many
 _FEWEST_EPOCHS, _MOST_EPOCHS = 10, 200
-_LONGEST = 1.5  # a smaller network trains up to this many times as long as the default
+# A smaller network may have 1.5 times the default's epochs or, if that is more, the cube root of
+# how many times smaller it is. Tiny networks are far from converged after the default's epochs.
+_LONGER, _LONGEST = 1.5, 4
 _WARM_UP_PARTS = 6  # the warm-up is one of this many equal parts of the epochs
 
 _SEARCH_SHARE = 1 / 5  # of its final training, for which the search trains a network
 _MOST_SEARCH_MADDS = 3.5e11  # in all forward passes of such a short training, on a CPU
-_DARTS_SLOWNESS = 3  # DARTS's operations take this many times as long for each multiply-add
+_SEPARABLE_SLOWNESS = 3  # such convolutions take this many times as long for each multiply-add
 
 
 class Budget:
@@ -40,7 +42,8 @@ class Budget:
         speed = _GPU_FACTOR if self.on_gpu else 1
         side = math.prod(data.spec.shape[1:]) ** 0.5
         growth = min(_MOST_GROWTH, max(1, self.images / _SMALL_DATA_SET) ** 0.5)
-        self.madds = _MADDS * speed * side / _AT_SIDE * growth  # of the default network
+        self.image_scale = side / _AT_SIDE
+        self.madds = _MADDS * speed * self.image_scale * growth  # of the default network
         self.most_madds = _LARGEST * self.madds
 
         shown = max(_IMAGES_SHOWN, _FEWEST_EPOCHS * self.images)
@@ -48,20 +51,33 @@ class Budget:
 
         affordable = _MOST_SEARCH_MADDS * speed**2
         if flags.space == "darts":
-            affordable /= _DARTS_SLOWNESS
+            affordable /= _SEPARABLE_SLOWNESS
         self.search_share = min(_SEARCH_SHARE, affordable / (self.shown * self.madds))
 
-    def schedule(self, madds: float) -> Settings:
+    def schedule(self, madds: float, separable: bool) -> Settings:
         """Return the epochs, learning rate and warm-up of a network's final training."""
-        epochs = self.shown / self.images * min(_LONGEST, self.madds / madds)
-        steps_per_epoch = max(1, self.images // self.batch_size)
-        epochs = math.ceil(max(epochs, FEWEST_STEPS / steps_per_epoch))
+        times_smaller = self.madds / madds
+        in_equal_time = times_smaller / (_SEPARABLE_SLOWNESS if separable else 1)
+        length = min(in_equal_time, max(_LONGER, times_smaller ** (1 / 3)), _LONGEST)
+        epochs = self._epochs(length)
         return {
             "epochs": epochs,
             "learning_rate": recipe.learning_rate(epochs * self.images / self.batch_size),
             "warmup_epochs": math.ceil(epochs / _WARM_UP_PARTS),
         }
 
+    def _epochs(self, length: float) -> int:
+        steps_per_epoch = max(1, self.images // self.batch_size)
+        return math.ceil(max(self.shown / self.images * length, FEWEST_STEPS / steps_per_epoch))
+
+    def searched_epochs(self, epochs: int) -> int:
+        """Return how many of a final training's epochs the short training is a share of.
+
+        Large networks gain most from the rest of their training. So if tiny ones had many more
+        steps in the search, they would push the large ones off a front.
+        """
+        return min(epochs, self._epochs(_LONGER))
+
     def search_steps(self, epochs: int) -> int:
-        """Return the steps of a network's short training, given the epochs of its final one."""
+        """Return the steps of a network's short training, given its `searched_epochs`."""
         return math.ceil(self.search_share * epochs * self.images / self.batch_size)

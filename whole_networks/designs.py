@@ -26,7 +26,12 @@ from whole_networks.recipe import CONVOLUTION, RECIPE, RESIDUAL
 
 # The widths that a network can have. Most of them fill a processor's vectors.
 _WIDTHS = [2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128]
+_FINER_WIDTHS = [5, 10, 14, 20, 28, 40, 56]  # are added where a size is limited, or is an objective
 _NARROW = 8  # rather than go below this width, a network takes smaller images and a plain stem
+_NARROW_IF_SEPARABLE = 12
+# The usual skeleton at a size is the first of these that has at least so many multiply-adds, for
+# images of 32 pixels. docs/measurements.md compares them.
+_SKELETON_BY_SIZE = {"pool3": 8e6, "mobile_deep": 1.2e6, "mobile": 0}
 _SMALLEST_SIDE = 12  # to which the images are ever shrunk
 _AUGMENTATIONS: dict[str, Settings] = {
     "shifts": {},
@@ -34,7 +39,7 @@ _AUGMENTATIONS: dict[str, Settings] = {
     "cutout": {"cutout": True},
 }
 _ORDERED = ("width", "depth", "side")  # the traits that mutate to a neighbouring value
-_HALVINGS = 5  # with a cost, the first population has the default at 1/2, 1/4, ... of its size
+_HALVINGS = 8  # with a cost, the first population has networks of 1/2, 1/4, ... the default's size
 
 
 class Design(NamedTuple):
@@ -73,7 +78,12 @@ class Designs:
         usual = {name: options[0] for name, options in self.choices.items()}
         self.usual = Design(self._usual_cell(), **usual)
         self.default = self._default()
-        self.choices["width"] = [x for x in _WIDTHS if x <= max(_NARROW, 2 * self.default.width)]
+        # A separable network is far wider than a dense one of its size.
+        widest = max(_NARROW, (4 if self._size_matters() else 2) * self.default.width)
+        self.choices["width"] = [x for x in self.choices["width"] if x <= widest]
+
+    def _size_matters(self) -> bool:
+        return bool(self.flags.max_params or self.flags.max_madds or self.flags.trades_off_cost)
 
     def _choices(self) -> dict[str, list[Any]]:
         """Return the values that each trait can have, with the usual one first."""
@@ -82,7 +92,7 @@ class Designs:
         smaller = [x for x in (side * 3 // 4, side // 2) if x >= _SMALLEST_SIDE]
         choices: dict[str, list[Any]] = {
             "skeleton": list(dict.fromkeys(["pool3", *skeletons.SKELETONS, "papers"])),
-            "width": _WIDTHS,
+            "width": sorted(_WIDTHS + _FINER_WIDTHS) if self._size_matters() else _WIDTHS,
             "depth": [1, 2, 3],
             "side": [side] if flags.image_size or flags.no_crop else [side, *smaller],
             "stem": ["white", "plain", "standard"],
@@ -90,6 +100,10 @@ class Designs:
             "views": [False],
             "augmentation": ["none"] if flags.no_crop else list(_AUGMENTATIONS),
         }
+        if flags.trades_off_cost:
+            # A short training does better without the random crop, even where a full one does
+            # worse. A front is taken from short trainings alone, so it would be misled.
+            choices["augmentation"] = choices["augmentation"][:1]
         if "left-right" in flags.mirrors(spec.shape, spec.mirrors):
             madds_matter = flags.max_madds or {"madds", "latency"}.intersection(flags.objectives)
             choices["views"] = [False, True] if madds_matter else [True]
@@ -111,7 +125,9 @@ class Designs:
         """Return the usual design or, if the limits rule it out, one with a smaller skeleton."""
         least = {"head": self.choices["head"][-1], "depth": min(self.choices["depth"])}
         smaller = (self.usual._replace(skeleton=x, **least) for x in self.choices["skeleton"])
-        for design in self.usual, *smaller:
+        if usual := self.usual_at(self.budget.madds):
+            return usual
+        for design in smaller:
             if scaled := self._scaled(design, self.budget.madds):
                 return scaled
         raise UserError("no network is within --max_params and --max_madds, even at width 2")
@@ -186,36 +202,47 @@ class Designs:
         member = self.member(design)
         within = member["params"] <= self.limits[0] and member["madds"] <= self.limits[1]
         return within and (
-            design.width == _WIDTHS[0] or self._training_madds(design) <= self.budget.most_madds
+            design.width == _WIDTHS[0] or self.training_madds(design) <= self.budget.most_madds
         )
 
     def allowed(self, design: Design) -> Design | None:
         """Return the design, made narrower if the limits need that, or None if no width fits."""
-        narrower = [x for x in reversed(_WIDTHS) if x <= design.width]
+        narrower = [x for x in reversed(self.choices["width"]) if x <= design.width]
         return next(filter(self.allows, (design._replace(width=x) for x in narrower)), None)
 
-    def _training_madds(self, design: Design) -> float:
+    def training_madds(self, design: Design) -> float:
         """Return the multiply-adds of a forward pass in training, which sees no second view."""
         return self.member(design._replace(views=False))["madds"]
 
-    def _near(self, design: Design, madds: float) -> Design | None:
+    def near(self, design: Design, madds: float) -> Design | None:
         """Return the design at the allowed width that comes nearest to `madds`, or None."""
         best, gap = None, math.inf
         for width in self.choices["width"]:
             wider = self._tidy(design._replace(width=width))
             if (
                 not self.allows(wider)
-                or (off := abs(math.log(self._training_madds(wider) / madds))) > gap
+                or (off := abs(math.log(self.training_madds(wider) / madds))) > gap
             ):
                 break
             best, gap = wider, off
         return best
 
     def _scaled(self, design: Design, madds: float) -> Design | None:
-        """Do as `_near`, but shrink the images and the stem before the network is very narrow."""
+        """Do as `near`, but shrink the images and the stem before the network is very narrow."""
         ways = itertools.product(dict.fromkeys([design.stem, "plain"]), self.choices["side"])
-        options = [self._near(design._replace(stem=stem, side=side), madds) for stem, side in ways]
-        return max(filter(None, options), key=lambda one: min(one.width, _NARROW), default=None)
+        options = [self.near(design._replace(stem=stem, side=side), madds) for stem, side in ways]
+        narrow = _NARROW_IF_SEPARABLE if design.skeleton in skeletons.SEPARABLE else _NARROW
+        return max(filter(None, options), key=lambda one: min(one.width, narrow), default=None)
+
+    def usual_at(self, madds: float) -> Design | None:
+        """Return the usual design near this size, with the skeleton that suits the size."""
+        if self.flags.space == "darts":
+            return self._scaled(self.usual, madds)
+        for skeleton, fewest in _SKELETON_BY_SIZE.items():
+            design = self._scaled(self.usual._replace(skeleton=skeleton), madds)
+            if design and self.training_madds(design) >= fewest * self.budget.image_scale:
+                return design
+        return None
 
     def first_population(self, with_costs: bool) -> list[Design]:
         """Return the default design, that with each cell of --start_from, and some variants."""
@@ -227,7 +254,7 @@ class Designs:
                     "the size limit even at width 2"
                 )
             given.append(design)
-        others = filter(None, self._smaller() if with_costs else self._neighbours())
+        others = filter(None, self._ladder() if with_costs else self._neighbours())
         return list({self.member(x): x for x in [self.default, *given, *others]}.values())
 
     def _neighbours(self) -> Iterator[Design | None]:
@@ -242,15 +269,14 @@ class Designs:
             {"cell": genotypes.ResNet},
         ]
         for change in filter(self._can_make, changes):
-            yield self._near(self.default._replace(**change), self.budget.madds)
+            yield self.near(self.default._replace(**change), self.budget.madds)
 
-    def _smaller(self) -> Iterator[Design | None]:
-        """Yield two designs at each smaller size: one with smaller images, one that pools first."""
+    def _ladder(self) -> Iterator[Design]:
+        """Yield the usual design at ever smaller sizes, as long as it can be made so small."""
         for halvings in range(1, _HALVINGS + 1):
-            madds = self._training_madds(self.default) / 2**halvings
-            yield self._scaled(self.usual, madds)
-            if self._can_make(early := {"skeleton": "pool4", "stem": "plain"}):
-                yield self._near(self.usual._replace(**early), madds)  # type: ignore[arg-type]
+            madds = self.training_madds(self.default) / 2**halvings
+            if (design := self.usual_at(madds)) and self.training_madds(design) < 2 * madds:
+                yield design
 
     def _can_make(self, change: Settings) -> bool:
         if "cell" in change:
@@ -269,7 +295,8 @@ class Designs:
             training |= _AUGMENTATIONS[design.augmentation]
             member = Member(str(design.cell), {}, training)
             member.figures |= model.sizes(*self.network(member))
-            training |= self.budget.schedule(member["madds"] / (2 if design.views else 1))
+            madds = member["madds"] / (2 if design.views else 1)
+            training |= self.budget.schedule(madds, design.skeleton in skeletons.SEPARABLE)
             self.members[key] = member
         return self.members[key]
 
@@ -290,9 +317,10 @@ class Designs:
 
     def steps(self, member: Member) -> int:
         """Return the steps of a member's short training. --finalist_steps scales all of them."""
-        epochs = member.training["epochs"]
+        pair = member, self.member(self.default)
+        epochs, of_default = (self.budget.searched_epochs(x.training["epochs"]) for x in pair)
         if asked := self.flags.finalist_steps:
-            return math.ceil(asked * epochs / self.member(self.default).training["epochs"])
+            return math.ceil(asked * epochs / of_default)
         return self.budget.search_steps(epochs)
 
 

@@ -27,8 +27,9 @@ class MuonFlags:
 class SkeletonFlags(TrainFlags):
     skeleton: str = flag(
         "papers",
-        "the layers around a NAS-Bench-201 cell: papers is that benchmark's network, and plain, "
-        "pool3 and pool4 are smaller CNNs that pool early",
+        "the layers around a NAS-Bench-201 cell: papers is that benchmark's network; plain, pool3 "
+        "and pool4 are smaller CNNs that pool early; mobile and mobile_deep, for the smallest "
+        "networks, have strides and make the 3x3 convolutions depthwise-separable",
         NETWORK,
         describes="network",
     )

@@ -8,7 +8,7 @@ import torch
 import utils
 from runtime.datasets import Data
 from runtime.fitness import Fitness
-from runtime.members import Member, table
+from runtime.members import COSTS, Member, table
 from runtime.run_folder import RunFolder
 from runtime.search_state import Search
 from runtime.selection import Selection
@@ -16,6 +16,7 @@ from search_extras import algorithms, judging, measures
 from utils import DeadEnd, say
 from whole_networks import recipe
 from whole_networks.accuracy import DUEL, TrainedAccuracy
+from whole_networks.front_breeding import FrontBreeder
 
 
 def new_search(flags: Any, data: Data, device: torch.device, folder: RunFolder) -> Search:
@@ -25,6 +26,9 @@ def new_search(flags: Any, data: Data, device: torch.device, folder: RunFolder) 
         function.space = fitness.space  # so that it gets the cell out of a network's genes
     selection, designs = NetworkSelection(fitness), fitness.designs
     run = Search(flags, fitness, data, folder, measures=functions, selection=selection)
+    costs = set(run.objectives) - {"fitness"}
+    if type(run.algorithm) is algorithms.Surrogate and costs and costs <= set(COSTS):
+        run.algorithm = FrontBreeder.from_flags(flags, designs.gene_shape)
     if isinstance(run.algorithm, algorithms.Breeder):
         run.algorithm.space = designs
     if isinstance(run.algorithm, algorithms.Surrogate):

@@ -14,12 +14,18 @@ from operations import OPS
 from runtime.batches import Split
 from utils import UserError
 
-# A number is a 3x3 convolution to that multiple of the width, and `/` adds a 2x2 max pooling.
+# A number is a 3x3 convolution to that multiple of the width. After it, `/` adds a 2x2 max pooling,
+# and `>` gives it a stride of 2. In a skeleton that begins with `1>`, a whitening stem takes the
+# place of that convolution.
 SKELETONS = {
     "plain": "1 2/ cells 4/ 4/ cells",
     "pool3": "2/ cells 4/ cells 8/ cells",
     "pool4": "1/ 2/ cells 4/ cells 8/ cells",
+    "mobile": "1> 2> cells 4> cells",
+    "mobile_deep": "1> 2 cells 3> cells 6> cells",
 }
+# In these, every 3x3 convolution but the first is depthwise-separable, in the cells too.
+SEPARABLE = ("mobile", "mobile_deep")
 _DIRECTIONS = 16  # the most principal directions that whitening keeps
 _PIXELS = 2**19  # about so many pixels of the training images are used to find them
 
@@ -33,11 +39,29 @@ def check(skeleton: str, cell: Cell) -> None:
         raise UserError(f"--skeleton {skeleton} takes only NAS-Bench-201 cells")
 
 
+def _separable(C_in: int, C_out: int, stride: int = 1) -> nn.Sequential:
+    """A 3x3 convolution of each channel alone, and then a 1x1 convolution that mixes them."""
+    depthwise = nn.Conv2d(C_in, C_in, 3, stride, 1, groups=C_in, bias=False)
+    pointwise = nn.Conv2d(C_in, C_out, 1, bias=False)
+    return nn.Sequential(nn.ReLU(), depthwise, pointwise, nn.BatchNorm2d(C_out))
+
+
+def _dense(C_in: int, C_out: int, stride: int, pools: bool, is_first: bool) -> nn.Sequential:
+    layers: list[nn.Module] = [] if is_first else [nn.ReLU()]
+    layers.append(nn.Conv2d(C_in, C_out, 3, stride, 1, bias=False))
+    if pools:
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))
+    return nn.Sequential(*layers, nn.BatchNorm2d(C_out))
+
+
 class _Cell(nn.Module):
-    def __init__(self, cell: Genotype201, C: int) -> None:
+    def __init__(self, cell: Genotype201, C: int, separable: bool = False) -> None:
         super().__init__()
         self.edges = [edge[1:] for edge in live_connections(cell)]  # (source, target, operation)
-        self.ops = nn.ModuleList(OPS[name](C, 1, True) for *_, name in self.edges)
+        self.ops = nn.ModuleList(
+            _separable(C, C) if separable and name == "nor_conv_3x3" else OPS[name](C, 1, True)
+            for *_, name in self.edges
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         nodes = {0: x}
@@ -53,10 +77,11 @@ class Whiten(nn.Module):
     Each filter comes with both signs, so the ReLU after them loses nothing (Jordan 2024).
     """
 
-    def __init__(self, channels: int, standardise: bool) -> None:
+    def __init__(self, channels: int, standardise: bool, stride: int = 1) -> None:
         super().__init__()
         self.standardise, self.out_channels = standardise, 2 * min(4 * channels, _DIRECTIONS)
-        self.conv = nn.Conv2d(channels, self.out_channels, 2, bias=False).requires_grad_(False)
+        self.conv = nn.Conv2d(channels, self.out_channels, 2, stride, bias=False)
+        self.conv.requires_grad_(False)
 
     def _prepared(self, x: Tensor) -> Tensor:
         if self.standardise:  # the 0.1 keeps a blank image from becoming noise
@@ -94,19 +119,23 @@ class Network(nn.Module):
         check(skeleton, cell)
         (width, depth), (C, num_classes) = size, ends
         self.head, self.views, self.layers = head, views, nn.Sequential()
+        steps, separable = SKELETONS[skeleton].split(), skeleton in SEPARABLE
         if stem != "plain":
-            self.layers.append(whiten := Whiten(C, stem == "standard"))
-            C = whiten.out_channels
-        for step in SKELETONS[skeleton].split():
+            halves = steps[0] == "1>"
+            self.layers.append(whiten := Whiten(C, stem == "standard", 2 if halves else 1))
+            C, steps = whiten.out_channels, steps[1:] if halves else steps
+        for step in steps:
             if step == "cells":
-                self.layers.extend(nn.Sequential(*(_Cell(cell, C) for _ in range(depth))))
+                self.layers.extend(
+                    nn.Sequential(*(_Cell(cell, C, separable) for _ in range(depth)))
+                )
                 continue
-            C_in, C = C, width * int(step.rstrip("/"))
-            layers: list[nn.Module] = [nn.ReLU()] if len(self.layers) else []
-            layers.append(nn.Conv2d(C_in, C, 3, padding=1, bias=False))
-            if step.endswith("/"):
-                layers.append(nn.MaxPool2d(2, ceil_mode=True))
-            self.layers.append(nn.Sequential(*layers, nn.BatchNorm2d(C)))
+            C_in, C = C, width * int(step.rstrip("/>"))
+            stride, is_first = 2 if step.endswith(">") else 1, not len(self.layers)
+            if separable and not is_first:
+                self.layers.append(_separable(C_in, C, stride))
+            else:
+                self.layers.append(_dense(C_in, C, stride, step.endswith("/"), is_first))
         self.classifier = nn.Linear(5 * C if head == "quarters" else C, num_classes)
         self.classifier.weight.data[:, C:] = 0  # positions count only once they prove useful
 
