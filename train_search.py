@@ -205,15 +205,15 @@ class SearchFlags(RunFlags):
     algo: str = flag(
         "evnas",
         "the search algorithm: evnas (a genetic algorithm), nevonas (NSGA-II), random, regularized "
-        "(regularised evolution), surrogate (for a fitness that is expensive), or one of the "
-        "baselines darts, gdas, rsps, spos and fairnas",
+        "(regularised evolution), surrogate (for a fitness that is expensive), one of the "
+        "baselines darts, gdas, rsps, spos and fairnas, or ladder, which --preset own uses",
     )
     space: str = flag("darts", "the search space: DARTS's or NAS-Bench-201's", choices=SPACES)
     preset: str = flag(
         "paper",
         "the kind of search. paper follows the papers, and authors follows their programs. fast "
         "scores cells without training. single_path trains a supernet one cell at a time, and "
-        "then evolves on it. own evolves whole networks for your images. demo is tiny.",
+        "then evolves on it. own chooses a whole network for your images. demo is tiny.",
         choices=("paper", "authors", "fast", "single_path", "own", "demo"),
     )
 

@@ -1,10 +1,10 @@
 """Measure the fronts of `--preset own`. Run nothing else on the same cores meanwhile.
 
-    python benchmarks/front.py eurosat.npz omniglot.npz --rows breeding ladder random_designs plain
+    python benchmarks/front.py eurosat.npz omniglot.npz --rows ladder random_designs plain
 
-Each search runs for --minutes. Of its front, the network that validated best within each budget of
-multiply-adds is trained in full, and tested. The plain CNN needs the row `breeding`, and trains for
-as long as that network did. Finished runs are kept in --save, and are not repeated.
+The ladder may take up to --minutes, and random designs get the time that it took. Of each front,
+the network that validated best within each budget of multiply-adds is trained in full, and tested.
+The plain CNN trains for as long as the ladder's network did. Finished runs are kept in --save.
 """
 
 import argparse
@@ -22,18 +22,17 @@ import own
 import plain_cnn
 
 BUDGETS = 0.25e6, 1e6, 4e6, 16e6
-ROWS = "breeding", "ladder", "random_designs", "plain"
+ROWS = "ladder", "random_designs", "plain"
 
 
 def searched(folder, row, data, seed, minutes):
     """Return the test results of a search's best network within each budget."""
-    flags = ["--preset", "own", "--objectives", "accuracy", "madds", "--minutes", minutes]
-    flags += ["--dataset", data, "--seed", seed]
-    if row == "breeding":
-        result = own.ours(folder / row, "train_search.py", *flags)
-    else:
-        rival = ["--algo", row, "--pop_size", 2]
-        result = own.ours(folder / row, "benchmarks/front_rivals.py", *flags, *rival)
+    flags = ["--preset", "own", "--objectives", "accuracy", "madds"]
+    flags += ["--dataset", data, "--seed", seed, "--minutes"]
+    result = own.ours(folder / "ladder", "train_search.py", *flags, minutes)
+    if row == "random_designs":
+        script = "benchmarks/random_designs.py"
+        result = own.ours(folder / row, script, *flags, result["seconds"] / 60)
     runs = []
     for budget in BUDGETS:
         # A front is in the order of its accuracy.
@@ -46,13 +45,13 @@ def searched(folder, row, data, seed, minutes):
 
 
 def of_plain_cnns(folder, data, seed, minutes):
-    """Return the results of the narrowest plain CNNs that are as large as the bred networks."""
+    """Return the results of the narrowest plain CNNs that are as large as the ladder's networks."""
     shape = plain_cnn.images(np.load(data)["x_train"][:1]).shape[1:]
     widths = {model.count_madds(plain_cnn.network(shape[0], C, 2), shape): C for C in range(1, 65)}
     runs = []
-    for n, rival in enumerate(searched(folder, "breeding", data, seed, minutes)):
+    for n, rival in enumerate(searched(folder, "ladder", data, seed, minutes)):
         madds = min(x for x in widths if x >= rival["madds"])
-        search = folder / "breeding"
+        search = folder / "ladder"
         (run,) = own.plain(folder / f"plain{n}", data, search, widths[madds], [rival], [seed])
         runs.append(run | {"madds": madds})
     return runs

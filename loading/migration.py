@@ -2,7 +2,9 @@
 
 Everything happens in memory. Only a run that is resumed is written again, in today's format.
 
-Format 3 (evnas 0.5) counted NEvoNAS's parents twice as neighbours, and maximised any column.
+Format 4 (evnas 0.6) bred the networks of --preset own, with any --algo.
+
+Format 3 (evnas 0.5) also counted NEvoNAS's parents twice as neighbours, and maximised any column.
 Its networks did not remember their groups.
 
 Format 2 (evnas 0.4) also had the flag --final_network, and two meanings of --preset own. Its
@@ -63,9 +65,40 @@ from utils import UserError
 def upgraded(run: Run) -> Run:
     """Return a run of an earlier format, as today's release would have written it."""
     number = (run.config or run.checkpoint)["format"]
-    for upgrade in [_RunOfFormat1, _RunOfFormat2, _RunOfFormat3][number - 1 :]:
+    for upgrade in [_RunOfFormat1, _RunOfFormat2, _RunOfFormat3, _RunOfFormat4][number - 1 :]:
         run = upgrade(run)
     return run
+
+
+# Format 4.
+
+
+class _RunOfFormat4(Run):
+    """A search of whole networks keeps those that it has trained, and goes on with the ladder."""
+
+    def __init__(self, released: Run) -> None:
+        self.released, self.file, self.folder = released, released.file, released.folder
+
+    @cached_property
+    def config(self) -> Settings:
+        return _without_breeding(self.released.config)
+
+    @cached_property
+    def checkpoint(self) -> Any:
+        state = self.released.checkpoint
+        if self.config.get("preset") != "own":
+            return state
+        return state | {"identity": _without_breeding(state["identity"]), "algorithm": {}}
+
+    def splits(self, flags: Any) -> Catalog | None:
+        return self.released.splits(flags)
+
+
+def _without_breeding(settings: Settings) -> Settings:
+    if settings.get("preset") != "own":
+        return settings
+    objectives = [name for name in words(settings.get("objectives")) if name != "novelty"]
+    return settings | {"algo": "ladder", "objectives": objectives or ["accuracy"]}
 
 
 # Format 3.
@@ -166,8 +199,10 @@ class _RunOfFormat2(Run):
 
 def upgraded_experiment(content: Settings) -> Settings:
     """Return the content of an earlier experiment.json, as today's release would write it."""
-    plan = content["plan"] if content["format"] == 3 else _plan_of_format_2(content)
-    rows = {label: row | _direction_of_format_3(row) for label, row in plan["rows"].items()}
+    plan = content["plan"] if content["format"] >= 3 else _plan_of_format_2(content)
+    rows = {label: _without_breeding(row) for label, row in plan["rows"].items()}
+    if content["format"] <= 3:
+        rows = {label: row | _direction_of_format_3(row) for label, row in rows.items()}
     return content | {"plan": plan | {"rows": rows}}
 
 

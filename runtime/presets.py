@@ -109,8 +109,8 @@ _UNTIL_SPENT = Rule(
 
 SEARCH = [
     # Which algorithm runs, in which space. The later rows depend on both.
-    Row([_OWN], {"algo": "surrogate", "space": "nb201"}),
     Row([_FUNCTION], {"algo": "nevonas"}),
+    Row([_OWN], {"algo": "ladder", "space": "nb201"}),
     # The papers' settings. Those of EvNAS on CIFAR-10 in the DARTS space are the flags' defaults.
     Row(
         [_NEVONAS],
@@ -170,13 +170,13 @@ SEARCH = [
             "fitness": "training",
             "finalists": 10,
             "generations": 1000,
-            "pop_size": 8,
+            "pop_size": _CORES,  # each core trains one network
             "batch_size": 64,
             "train_portion": 0.8,
         },
     ),
-    Row([_OWN, _TRADE_OFF], {"finalists": 24}),
-    Row([_OWN, _has("minutes")], {"finalists": 2000}),  # so that the clock ends the search
+    Row([_OWN, _TRADE_OFF], {"finalists": 17}),
+    Row([_OWN, _has("minutes")], {"finalists": 2000}),  # so that only the clock cuts it short
     Row(
         [_is("preset", "demo")],
         {
@@ -202,7 +202,6 @@ SEARCH = [
     # The surrogate does best when it learns each score at once, so its generations are small.
     Row([_SURROGATE, _FULL_SIZE], {"pop_size": 10}),
     Row([_SURROGATE, _FULL_SIZE, _FIXED_SCORES], {"pop_size": 2}),
-    Row([_SURROGATE, _OWN], {"pop_size": _CORES}),  # each core trains one network
     # A budget of queries ends a search, unless it stops finding new cells.
     Row([_has("max_queries")], {"generations": _UNTIL_SPENT}),
 ]

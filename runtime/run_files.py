@@ -16,7 +16,7 @@ from runtime.datasets import Catalog, ImageList
 from runtime.presets import Settings
 from utils import UserError
 
-FORMAT = 4  # the version of these files. loading/migration.py reads the earlier ones.
+FORMAT = 5  # the version of these files. loading/migration.py reads the earlier ones.
 
 
 def as_json(content: Any, indent: int | None = None) -> str:

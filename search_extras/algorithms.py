@@ -1,6 +1,5 @@
-"""Regularised evolution and the surrogate. They breed cells, and not real-valued genes."""
+"""Regularised evolution and the surrogate, which breed cells and not genes; and the ladder."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -52,32 +51,6 @@ def crossed(first: Any, second: Any, rng: Generator) -> Cell:
     return Genotype(normal, first.normal_concat, reduce, first.reduce_concat)
 
 
-class CellOperators:
-    """How these algorithms read, mutate and cross cells.
-
-    `whole_networks.designs.Designs` has the same methods for whole networks.
-    """
-
-    def __init__(self, shape: tuple[int, ...], primitives: list[str] | None) -> None:
-        darts = len(shape) == 3
-        self.derive = genotypes.derive if darts else genotypes.derive_201
-        usual = genotypes.PRIMITIVES if darts else genotypes.PRIMITIVES_201
-        self.primitives = primitives or usual
-        self.crossed, self.parsed = crossed, gaussian_process.parsed
-
-    def read(self, genes: np.ndarray) -> Cell:
-        return genotypes.in_order(self.derive(genes, self.primitives))
-
-    def genes(self, cell: Cell) -> np.ndarray:
-        return genotypes.encode(cell, self.primitives)
-
-    def mutated(self, cell: Cell, rng: Generator) -> Cell:
-        return mutated(cell, self.primitives, rng)
-
-    def items(self, cell: Cell) -> gaussian_process.Items:
-        return gaussian_process.items(str(cell))
-
-
 @dataclass(eq=False)
 class Breeder(evolution.Algorithm):
     """The base of algorithms that change cells directly. Genes only carry them to the search."""
@@ -86,20 +59,20 @@ class Breeder(evolution.Algorithm):
 
     primitives: Any = None  # as --primitives
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.space: Any = CellOperators(self.shape, self.primitives)
+    @property
+    def _names(self) -> list[str]:
+        is_darts = len(self.shape) == 3
+        return self.primitives or (genotypes.PRIMITIVES if is_darts else genotypes.PRIMITIVES_201)
 
-    def state_dict(self) -> dict[str, Any]:
-        without_space = copy.copy(self)
-        del without_space.space
-        return evolution.Algorithm.state_dict(without_space)
+    def _cell(self, genes: np.ndarray) -> Cell:
+        derive = genotypes.derive if len(self.shape) == 3 else genotypes.derive_201
+        return genotypes.in_order(derive(genes, self._names))
 
     def _genes(self, cells: list[Cell]) -> np.ndarray:
-        return np.stack(list(map(self.space.genes, cells)))
+        return np.stack([genotypes.encode(cell, self._names) for cell in cells])
 
     def _draw(self) -> np.ndarray:
-        return self._genes(list(map(self.space.read, super()._draw())))
+        return self._genes(list(map(self._cell, super()._draw())))
 
 
 @dataclass(eq=False)
@@ -119,8 +92,8 @@ class RegularizedEvolution(Breeder):
     def _breed(self) -> np.ndarray:
         size, count = self.tsize or max(2, self.pop_size // 2), self.children
         winners = [evolution.tournament(self.scores[:, 0], size, self.rng) for _ in range(count)]
-        parents = (self.space.read(self.population[n]) for n in winners)
-        return self._genes([self.space.mutated(cell, self.rng) for cell in parents])
+        parents = (self._cell(self.population[n]) for n in winners)
+        return self._genes([mutated(cell, self._names, self.rng) for cell in parents])
 
     def _survive(self, scores: np.ndarray) -> np.ndarray:
         return np.arange(len(scores))[-self.pop_size :]
@@ -139,7 +112,7 @@ class Surrogate(Breeder):
 
     def tell(self, genes: np.ndarray, scores: np.ndarray) -> np.ndarray:
         rows = np.reshape(scores, (len(genes), -1)).tolist()
-        self.known |= zip((str(self.space.read(one)) for one in genes), rows, strict=True)
+        self.known |= zip((str(self._cell(one)) for one in genes), rows, strict=True)
         return super().tell(genes, scores)
 
     def _survive(self, scores: np.ndarray) -> np.ndarray:
@@ -150,14 +123,14 @@ class Surrogate(Breeder):
     def _breed(self) -> np.ndarray:
         if len(self.known) < _RANDOM_CELLS:
             return self._draw()
-        cells, chosen = list(map(self.space.parsed, self.known)), list[Cell]()
+        cells, chosen = list(map(gaussian_process.parsed, self.known)), list[Cell]()
         ranks = gaussian_process.ranks(np.array([*self.known.values()]))
         while len(chosen) < self.pop_size:
             if not chosen or ranks.shape[1] > 1:
                 weights = self.rng.dirichlet(np.ones(ranks.shape[1]))
                 merit = (weights * ranks).min(1) + 0.05 * ranks @ weights
                 children = self._children([cells[n] for n in np.argsort(-merit)[:_PARENTS]])
-                model = gaussian_process.Model(cells, merit, children, self.space.items)
+                model = gaussian_process.Model(cells, merit, children)
             chosen.append(self._best(model, children, chosen))
         return self._genes(chosen)
 
@@ -167,11 +140,11 @@ class Surrogate(Breeder):
         # The parents are in order, and scaling a pair's places down favours the best.
         pairs = rng.integers(len(parents), size=(_CHILDREN, 2)) * rng.random((_CHILDREN, 1))
         for first, second in pairs.astype(int):
-            child = self.space.crossed(parents[first], parents[second], rng)
+            child = crossed(parents[first], parents[second], rng)
             for _ in range(rng.geometric(0.6)):
-                child = self.space.mutated(child, rng)
+                child = mutated(child, self._names, rng)
             children[str(child)] = child
-        children |= {str(cell): cell for cell in map(self.space.read, self._draw())}
+        children |= {str(cell): cell for cell in map(self._cell, self._draw())}
         return [cell for text, cell in children.items() if text not in self.known] or parents
 
     def _best(
@@ -184,4 +157,20 @@ class Surrogate(Breeder):
         return children[best]
 
 
-ALGORITHMS: dict[str, Any] = {"regularized": RegularizedEvolution, "surrogate": Surrogate}
+@dataclass(eq=False)
+class Ladder(evolution.Algorithm):
+    """Breeds nothing, but goes through the fixed list of networks in whole_networks/ladder.py."""
+
+    waiting: Callable[[], list[int]] = (
+        list  # returns the places in that list that are still to come
+    )
+
+    def ask(self) -> np.ndarray:
+        return np.array(self.waiting()[: self.pop_size], float)[:, None]
+
+
+ALGORITHMS: dict[str, Any] = {
+    "regularized": RegularizedEvolution,
+    "surrogate": Surrogate,
+    "ladder": Ladder,
+}

@@ -385,9 +385,12 @@ class ExtraSearchFlags(SearchFlags):
             conflicts.append("--finalists 0")
         if self.race:
             conflicts.append("--race")
+        if self.algo != "ladder" or "novelty" in self.objectives:
+            breeding = "novelty as an objective" if self.algo == "ladder" else f"--algo {self.algo}"
+            raise UserError(f"--preset own breeds no networks: leave out {breeding}")
         if conflicts:
             raise UserError(
-                f"--preset own evolves whole networks, and cannot go with {conflicts[0]}. "
+                f"--preset own chooses whole networks, and cannot go with {conflicts[0]}. "
                 "To choose a cell for the papers' network by training, use: "
                 f"{utils.command('train_search', *_CHOOSING_CELLS)}"
             )
@@ -396,6 +399,8 @@ class ExtraSearchFlags(SearchFlags):
         fitness = self.chosen_fitness
         if fitness == "training":
             raise UserError("--fitness training needs --preset own")
+        if self.algo == "ladder" and "ladder" not in evolution.ALGORITHMS:
+            raise UserError("--algo ladder needs --preset own")
         if not (callable(fitness) or fitness in OWN_FITNESSES or self.table):
             raise UserError(
                 f"--fitness must be {', '.join(_ON_NETWORKS)}, params or a column of --table, "

@@ -1,7 +1,6 @@
 """The surrogate's model: a Gaussian process over cells, fitted to the ranks of their scores."""
 
 import functools
-from collections.abc import Callable
 from statistics import NormalDist
 
 import numpy as np
@@ -80,13 +79,11 @@ def _distances(cells: list[Items], count: int) -> np.ndarray:
 class Model:
     """Predicts the merits of `new` cells from those of the `known` ones."""
 
-    def __init__(
-        self, known: list[Cell], merits: np.ndarray, new: list[Cell], view: Callable[[Cell], Items]
-    ) -> None:
+    def __init__(self, known: list[Cell], merits: np.ndarray, new: list[Cell]) -> None:
         kept = sorted({*np.argsort(-merits)[: _MOST // 2], *range(len(known))[-_MOST // 2 :]})
         y = np.array(list(map(NormalDist().inv_cdf, ranks(merits[kept]))))
         cells = [*(known[k] for k in kept), *new]
-        n, views = len(kept), _distances(list(map(view, cells)), len(kept))
+        n, views = len(kept), _distances([items(str(cell)) for cell in cells], len(kept))
         choices = [
             (w / w.sum() / x, noise) for w in _WEIGHTS for x in _LENGTHS for noise in _NOISES
         ]

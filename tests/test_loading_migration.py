@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import lzma
 import shutil
 import tarfile
@@ -114,7 +115,7 @@ def test_trainings_with_groups_and_from_other_runs(name, release):
 
 
 @only("d54b25d")
-@pytest.mark.parametrize("name", ["own", "networks", "front", "queries"])
+@pytest.mark.parametrize("name", ["own", "queries"])
 def test_a_stopped_search_ends_with_the_result_of_the_unbroken_one(name, release):
     wanted = utils.read_json(Path("finished", name, "result.json"))
     table = {"table": "table.csv"} if name == "queries" else {}
@@ -122,14 +123,37 @@ def test_a_stopped_search_ends_with_the_result_of_the_unbroken_one(name, release
         train_search.search("images", resume=f"finished/{name}", **table).items() > wanted.items()
     )
     result = train_search.search("images", resume=f"stopped/{name}", **table)
-    if name == "front":  # whose winner was dominated
-        assert (
-            result["front"] == nearly(wanted["front"]) and result["finalists"][0] in result["front"]
-        )
-        wanted = {}
     for key in wanted.keys() - {"format", "verdict"}:
         assert result[key] == nearly(wanted[key]), key
     assert populations(f"stopped/{name}") == nearly(populations(f"finished/{name}"))
+
+
+@only("d54b25d")
+@pytest.mark.parametrize("name", ["networks", "front"])
+@pytest.mark.parametrize(
+    "bred_by", [{}, {"algo": "nevonas", "objectives": ["accuracy", "novelty"]}]
+)
+def test_a_search_that_bred_whole_networks_keeps_them_and_goes_on(name, bred_by, release):
+    def networks(folder):
+        return set(torch.load(f"{folder}/checkpoint.pt")["networks"])
+
+    for folder in (f"{state}/{name}" for state in STATES):
+        config, state = (
+            utils.read_json(Path(folder, "config.json")),
+            torch.load(f"{folder}/checkpoint.pt"),
+        )
+        Path(folder, "config.json").write_text(json.dumps(config | bred_by))
+        torch.save(state | {"identity": state["identity"] | bred_by}, f"{folder}/checkpoint.pt")
+    wanted = utils.read_json(Path("finished", name, "result.json"))
+    assert train_search.search("images", resume=f"finished/{name}").items() > wanted.items()
+    before, lines = networks(f"stopped/{name}"), history(f"stopped/{name}")
+    result = train_search.search("images", resume=f"stopped/{name}")
+    assert before < networks(f"stopped/{name}") and len(result["finalists"]) == 6
+    assert history(f"stopped/{name}")[: len(lines)] == lines and result["params"] <= 10_000
+    assert train_search.search("images", resume=f"stopped/{name}") == result
+    assert (
+        len(train_search.search("images", resume=f"finished/{name}", finalists=7)["finalists"]) == 7
+    )
 
 
 @only("d54b25d")

@@ -114,7 +114,7 @@ def test_an_earlier_releases_network_knows_its_groups_by_its_list_of_splits():
     state = {k: x for k, x in torch.load("run/checkpoint.pt").items() if k not in newer}
     torch.save(state | {"format": 3}, "run/checkpoint.pt")
     config = Path("run/config.json")
-    config.write_text(config.read_text().replace('"format": 4', '"format": 3'))
+    config.write_text(config.read_text().replace('"format": 5', '"format": 3'))
     assert count_tested(dataset=visit("june", range(12))) == 3 * 4
 
 

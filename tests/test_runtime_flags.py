@@ -96,7 +96,7 @@ def test_a_resumed_search_refuses_a_change_that_it_would_ignore():
         ({"algo": "surrogate"}, 10, 50),
         ({"algo": "regularized"}, 20, 50),
         ({"preset": "demo", "algo": "regularized"}, 6, 4),
-        ({"preset": "own", "algo": "evnas"}, 8, 1000),
+        ({"preset": "own", "pop_size": 8}, 8, 1000),
     ],
 )
 def test_the_preset_then_the_algorithm_then_the_given_flags(given, pop_size, generations):

@@ -58,8 +58,7 @@ def test_the_model_learns_a_sum_over_edges():
     rng = np.random.default_rng(0)
     worth, genes = rng.normal(size=(6, 5)), rng.random((160, 6, 5))
     cells, scores = list(map(genotypes.derive_201, genes)), worth[range(6), genes.argmax(2)].sum(1)
-    items = algorithms.CellOperators((6, 5), None).items
-    model = gaussian_process.Model(cells[:60], scores[:60], cells[60:], items)
+    model = gaussian_process.Model(cells[:60], scores[:60], cells[60:])
     assert np.corrcoef(model.mean, scores[60:])[0, 1] > 0.9
     before = model.covariance[0, 0]
     model.assume_scored(0)

@@ -41,8 +41,9 @@ def test_the_budget_ends_the_search_whatever_the_preset_and_can_be_raised(preset
 def test_whole_networks_spend_their_budget_too():
     own = usable(SEARCH | {"preset": "own", "finalist_steps": 1, "max_madds": 0.1, "pop_size": 4})
     del own["generations"]
-    assert len(search(**own, max_queries=10, no_flip=True, save="run")["finalists"]) == 10
-    assert len(search(resume="run", max_queries=12)["finalists"]) == 12
+    assert len(search(**own, max_queries=3, no_flip=True, save="run")["finalists"]) == 3
+    assert len(search(resume="run", max_queries=4)["finalists"]) == 4
+    assert "has no more networks" in search(resume="run", max_queries=50)["shortfall"]
 
 
 def test_a_cell_is_one_query_however_its_entries_are_ordered():
@@ -187,9 +188,11 @@ def test_a_comma_in_a_cost_is_read_only_where_it_is_plain(entries, comma):
 @pytest.mark.usefixtures("_unchecked")
 @pytest.mark.parametrize("preset", ["own", "fast"])
 def test_with_a_cost_the_winner_is_on_the_front(preset):
-    settings = SEARCH | {"preset": preset, "algo": "nevonas", "objectives": "accuracy madds"}
+    settings = SEARCH | {"preset": preset, "objectives": "accuracy madds"}
     settings |= {"finalists": 6, "finalist_steps": 1, "max_madds": 0.3, "pop_size": 6}
-    settings |= {"final_channels": 2, "final_num_cells": 1} if preset == "fast" else {}
+    settings |= (
+        {"algo": "nevonas", "final_channels": 2, "final_num_cells": 1} if preset == "fast" else {}
+    )
     found = search(**usable(settings), no_flip=True)
     assert (found["genotype"], found["madds"]) in [
         (x["genotype"], x["madds"]) for x in found["front"]

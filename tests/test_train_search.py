@@ -133,7 +133,7 @@ def test_a_search_writes_its_folder_and_says_what_to_do_next(algo, space, capsys
         )
     )
     result, last = json.loads(Path("run/result.json").read_text()), populations("run")[-1]
-    assert result["format"] == 4 and len(last) == 3
+    assert result["format"] == 5 and len(last) == 3
     assert result["fitness"] == max(member["fitness"] for member in last)
     assert ("front" in result) == ("novelty" in last[0]) == (algo == "nevonas")
     assert torch.load("run/checkpoint.pt", weights_only=True)["history"][-1]["generation"] == 2

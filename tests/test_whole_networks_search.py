@@ -113,34 +113,24 @@ def test_the_default_yields_only_to_a_lead_that_holds(first, again, replaced, mo
     assert sum(seed > 0 for _, seed in calls) == (4 if first > 2 else 0)
 
 
-def test_it_stops_early_when_the_networks_tie_and_praises_none_that_guesses(monkeypatch):
+def test_it_says_when_the_networks_tie_and_praises_none_that_guesses(monkeypatch):
     found, calls = scripted(monkeypatch, lambda *_: 99, finalists=40)
-    assert len(calls) == 8 and "cannot tell the networks apart" in found["verdict"]
+    assert len(calls) == 7 and "cannot tell the networks apart" in found["verdict"]
     found, _ = scripted(monkeypatch, lambda member, _: 10 + 4 * is_standard(member))
     assert found["verdict"].startswith("No finalist") and found["training"]["stem"] == "white"
 
 
 def likes(member, seed):
-    """No network of the first population has more than one of these."""
     liked = {"stem": "standard", "head": "mean", "no_crop": True, "skeleton": "pool4"}
     return 40 + 12 * len(liked.items() & member.training.items())
 
 
-@pytest.mark.parametrize("algo", ["surrogate", "evnas", "nevonas", "regularized", "random"])
-def test_each_algorithm_breeds_new_networks_within_the_limits(algo, monkeypatch):
-    size = 2 if algo == "surrogate" else 8
-    found, calls = scripted(monkeypatch, likes, algo=algo, pop_size=size, finalists=20, max_madds=1)
+def test_it_trains_each_network_of_the_ladder_once_and_ends(monkeypatch):
+    settings = {"objectives": "accuracy madds", "finalists": 99, "max_madds": 1, "pop_size": 3}
+    found, calls = scripted(monkeypatch, likes, **settings)
     members = [member for member, seed in calls if not seed]
-    assert 8 < len(members) == len(set(members)) == len(found["finalists"]) <= 20
+    assert 8 < len(members) == len(set(members)) == len(found["finalists"]) < 40
     assert all(x["params"] <= 10_000 and x["madds"] <= 1e6 for x in members)
-    assert not any(genotypes.is_dead(member.cell) for member in members)
-    assert found["val_top1"] == max(likes(member, 0) for member in members)
-
-
-def test_the_surrogate_combines_traits_that_no_first_network_has_together(monkeypatch):
-    _, calls = scripted(monkeypatch, likes, finalists=20, max_madds=1)
-    scores = [likes(member, 0) for member, seed in calls if not seed]
-    assert max(scores[:8]) == 52 and max(scores[8:]) >= 64
 
 
 def test_minutes_end_the_search_and_more_of_them_extend_it(monkeypatch):
@@ -150,15 +140,15 @@ def test_minutes_end_the_search_and_more_of_them_extend_it(monkeypatch):
 
     now = [0.0]
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
-    found, trained = scripted(monkeypatch, slowly, minutes=1.1, finalists=99)
-    assert len(trained) == 6 and found["val_top1"] == 90
-    assert len(search(resume=found["folder"], minutes=1.4)["finalists"]) == len(trained) == 8
+    found, trained = scripted(monkeypatch, slowly, minutes=0.8, finalists=99)
+    assert len(trained) == 4 and found["val_top1"] == 90
+    assert len(search(resume=found["folder"], minutes=1.05)["finalists"]) == len(trained) == 6
     assert SearchFlags.resolve({"preset": "own", "minutes": 5}).finalists > 1000
 
 
 def test_a_stopped_search_resumes_exactly(monkeypatch):
     def stopping(member, seed):
-        if next(count) == 9:
+        if next(count) == 5:
             raise KeyboardInterrupt
         return likes(member, seed)
 
@@ -168,7 +158,7 @@ def test_a_stopped_search_resumes_exactly(monkeypatch):
     whole, calls = scripted(monkeypatch, likes, save="whole")
     unbroken = len(calls)
     assert search(resume="cut") | {"folder": "whole"} == whole
-    assert len(calls) - unbroken == unbroken - 8
+    assert len(calls) - unbroken == unbroken - 4
     longer = search(resume="cut", finalist_steps=6)["finalists"]
     assert min(member["steps"] for member in longer) > 2
 
@@ -228,6 +218,9 @@ def test_in_the_darts_space_it_chooses_a_size_and_a_recipe():
 def test_refusals():
     assert "no network is within" in refusal(main, *words(OWN), "--max_params", 1e-5)
     assert "--fitness training" in refusal(main, *words(OWN), "--fitness", "proxy")
+    assert "leave out --algo evnas" in refusal(main, *words(OWN), "--algo", "evnas")
+    assert "leave out novelty" in refusal(main, *words(OWN), "--objectives", "accuracy", "novelty")
+    assert "needs --preset own" in refusal(main, *words(SEARCH), "--algo", "ladder")
     assert "--minutes needs" in refusal(main, *words(SEARCH), "--minutes", 1)
     assert "--fitness training needs" in refusal(main, *words(SEARCH), "--fitness", "training")
     assert "over the size limit" in refusal(main, *words(OWN), "--start_from", CELL_201)

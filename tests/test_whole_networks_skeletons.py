@@ -38,6 +38,18 @@ def test_plain_cnn_is_the_usual_six_convolutions():
     assert evaluate.evaluate(arch="PlainCNN") == model.sizes(ours, (3, 32, 32))
 
 
+def test_the_multiply_adds_of_the_mobile_skeleton_by_hand():
+    def separable(side, C_in, C_out):
+        return side * side * (9 * C_in + C_in * C_out)
+
+    rest = separable(8, 16, 16) + separable(4, 16, 32) + separable(4, 32, 32)
+    for stem, C, taps in ("plain", 8, 27), ("white", 24, 12):
+        net = skeletons.Network(recipe.RESIDUAL, "mobile", "mean", (8, 1), (3, 10), stem)
+        assert (
+            model.count_madds(net, (3, 32, 32)) == 16 * 16 * C * taps + separable(8, C, 16) + rest
+        )
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_a_cell_without_its_dead_edges_is_the_papers_cell(seed):
     cell = genotypes.derive_201(

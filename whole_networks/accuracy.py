@@ -20,11 +20,10 @@ from runtime.presets import Settings
 from runtime.run_folder import RunFolder
 from search_extras import judging
 from search_extras.trials import Trials
-from whole_networks import recipe
-from whole_networks.designs import Designs, shape_at
+from whole_networks import ladder, recipe
+from whole_networks.designs import Design, Designs, shape_at
 
-_TIED_NETWORKS = 8  # the search ends when so many in a row cannot be told from the best
-_PATIENCE = 200  # it has stalled after so many generations in a row without a new network
+_FEW_NETWORKS = 3  # a tie among no more than these says nothing about the validation images
 _WARM_UP_STAGES = 2  # of a short training's schedule
 # The last round: the default network and the best train again, for longer and with new seeds.
 DUEL = judging.Round(length=2, seeds=[1, 2], share=0)
@@ -68,35 +67,35 @@ def _resized(images: TensorSplit, shape: tuple[int, ...]) -> TensorSplit:
 
 
 class TrainedAccuracy(Fitness):
-    """Trains each network once. Its budget is a number of networks, and perhaps --minutes."""
+    """Trains each network of the ladder once, as far as a number of networks and --minutes allow.
+
+    An individual's only gene is its place in `candidates`.
+    """
 
     def __init__(self, flags: Any, data: Data, device: torch.device, started: float) -> None:
         """`started` is the time at which this process took the search up."""
         super().__init__(flags, device)
         self.designs = designs = Designs(flags, data)
         self.trials = NetworkTrials(flags, data, designs)
-        self.space = replace(
-            self.space, gene_shape=designs.gene_shape, derive=lambda x: designs.read(x).cell
-        )
+        self.candidates = ladder.candidates(designs)
+        self.space = replace(self.space, gene_shape=(1,), derive=lambda x: self._design(x).cell)
         self.default = designs.member(designs.default)
-        self.first_designs = designs.first_population(flags.trades_off_cost)
         self.most_networks = flags.max_queries or flags.finalists
         self._by_design: dict[str, Member] = {}  # in the order in which they were trained
-        self._idle_generations = 0  # since the last new network
         self._started, self._earlier_seconds = started, 0.0
 
     @property
     def trained(self) -> list[Member]:
         return list(self._by_design.values())
 
+    def _design(self, genes: np.ndarray) -> Design:
+        return self.candidates[int(genes[0])]
+
     def score(self, genes: np.ndarray) -> np.ndarray:
-        members, self._idle_generations = [], self._idle_generations + 1
-        for design in map(self.designs.read, genes):
-            members.append(member := self.designs.member(design))
-            if member not in self.trained:
-                self._by_design[str(design)], self._idle_generations = member, 0
+        new = {str(design): self.designs.member(design) for design in map(self._design, genes)}
+        self._by_design |= new
         self._train_all()
-        return np.array([member["fitness"] for member in members])
+        return np.array([member["fitness"] for member in new.values()])
 
     def _train_all(self) -> None:
         """Train the networks that are new or, after a change of --finalist_steps, all of them."""
@@ -111,34 +110,24 @@ class TrainedAccuracy(Fitness):
 
     def members(self, genes: np.ndarray, figures: dict[str, np.ndarray]) -> list[Member]:
         """A network has one member for the whole search, which collects its figures."""
-        members = [self.designs.member(self.designs.read(one)) for one in genes]
+        members = [self.designs.member(self._design(one)) for one in genes]
         for n, member in enumerate(members):
             member.figures |= {name: values[n].item() for name, values in figures.items()}
         return members
 
     # The budget.
 
-    def within_budget(self, offspring: np.ndarray) -> np.ndarray:
-        """The first designs go before any offspring. Those beyond the budget become the default."""
-        designs, chosen, admitted = self.designs, set(self.trained), []
-        waiting = [design for design in self.first_designs if designs.member(design) not in chosen]
-        for genes in offspring:
-            bred = designs.read(genes)
-            design = waiting.pop(0) if waiting else designs.allowed(bred) or designs.default
-            if len(chosen) < self.most_networks:
-                chosen.add(designs.member(design))
-            elif designs.member(design) not in chosen:
-                design = designs.default
-            admitted.append(genes if design == bred else designs.genes(design))
-        return np.stack(admitted)
+    def waiting(self) -> list[int]:
+        """Return the places of the candidates that are still to be trained."""
+        members, trained = map(self.designs.member, self.candidates), self.trained
+        places = [n for n, member in enumerate(members) if member not in trained]
+        return places[: max(0, self.most_networks - len(trained))]
 
     def is_exhausted(self, history: list[dict[str, Any]]) -> bool:
         if not self.trained:  # the first generation always runs
             return False
-        has_time = self.has_time_for(self.flags.pop_size + self.duel_trainings(), history)
-        is_decided = self.all_are_tied() and not self.flags.max_queries  # which is spent in full
-        is_spent = len(self.trained) >= self.most_networks
-        return not has_time or is_spent or is_decided or self._idle_generations >= _PATIENCE
+        upcoming = len(self.waiting()[: self.flags.pop_size])
+        return not (upcoming and self.has_time_for(upcoming + self.duel_trainings(), history))
 
     def shortfall(self) -> str | None:
         if not self.flags.max_queries or len(self.trained) >= self.most_networks:
@@ -146,14 +135,14 @@ class TrainedAccuracy(Fitness):
         trained = (
             f"the search trained only {len(self.trained)} of --max_queries {self.most_networks}"
         )
-        if self._idle_generations >= _PATIENCE:
-            return f"{trained}: it has stalled. To meet more networks, widen any size limit"
+        if not self.waiting():
+            return f"{trained}, because its ladder has no more networks"
         limit = "--minutes" if self.flags.minutes else "--generations"
         return f"{trained}, because {limit} ended it: resume with more"
 
     def budget_spent(self) -> str:
-        limit = "" if self.flags.minutes else f" of at most {self.most_networks}"
-        return f"{len(self.trained)}{limit} networks in {utils.duration(self._seconds())}"
+        trained, waiting = len(self.trained), len(self.waiting())
+        return f"{trained} of {trained + waiting} networks in {utils.duration(self._seconds())}"
 
     def _seconds(self) -> float:
         return self._earlier_seconds + time.perf_counter() - self._started
@@ -167,14 +156,9 @@ class TrainedAccuracy(Fitness):
         return devices.gather(self._seconds() + trainings * each <= 60 * self.flags.minutes)[0]
 
     def all_are_tied(self) -> bool:
-        """Tell whether the latest networks are all as good as the best, within the noise.
-
-        That never ends the search for a front, since costs tell its networks apart.
-        """
-        too_few = len(self.trained) < max(_TIED_NETWORKS, len(self.first_designs))
-        if too_few or len(self.flags.objectives) > 1:
-            return False
-        return self._is_tied_with_best(min(x["fitness"] for x in self.trained[-_TIED_NETWORKS:]))
+        """Tell whether several networks are all as good as the best, within the noise."""
+        worst = min(member["fitness"] for member in self.trained)
+        return len(self.trained) > _FEW_NETWORKS and self._is_tied_with_best(worst)
 
     def duel_trainings(self) -> float:
         """Return what the duel costs, in short trainings. There is none if the default is tied."""
@@ -193,19 +177,17 @@ class TrainedAccuracy(Fitness):
             "networks": {text: member.figures for text, member in self._by_design.items()},
             "trainings": self.trials.outcomes,
             "seconds": self._seconds(),
-            "idle_generations": self._idle_generations,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.trials.outcomes, self._earlier_seconds = state["trainings"], state["seconds"]
-        self._idle_generations = state.get("idle_generations", 0)
         if 0 < (self.flags.max_queries or 0) < len(state["networks"]):
             raise utils.UserError(
                 f"--max_queries {self.flags.max_queries} contradicts this run, which has trained "
                 f"{len(state['networks'])} networks already"
             )
         for text, figures in state["networks"].items():
-            self._by_design[text] = self.designs.member(self.designs.parsed(text))
+            self._by_design[text] = self.designs.member(Design.parse(text))
             self._by_design[text].figures |= figures
 
     @contextmanager

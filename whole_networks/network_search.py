@@ -8,15 +8,14 @@ import torch
 import utils
 from runtime.datasets import Data
 from runtime.fitness import Fitness
-from runtime.members import COSTS, Member, table
+from runtime.members import Member, table
 from runtime.run_folder import RunFolder
 from runtime.search_state import Search
 from runtime.selection import Selection
-from search_extras import algorithms, judging, measures
+from search_extras import judging, measures
 from utils import DeadEnd, say
 from whole_networks import recipe
 from whole_networks.accuracy import DUEL, TrainedAccuracy
-from whole_networks.front_breeding import FrontBreeder
 
 
 def new_search(flags: Any, data: Data, device: torch.device, folder: RunFolder) -> Search:
@@ -24,15 +23,9 @@ def new_search(flags: Any, data: Data, device: torch.device, folder: RunFolder) 
     functions: dict[str, Fitness] = dict(measures.functions(flags, device))
     for function in functions.values():
         function.space = fitness.space  # so that it gets the cell out of a network's genes
-    selection, designs = NetworkSelection(fitness), fitness.designs
+    selection = NetworkSelection(fitness)
     run = Search(flags, fitness, data, folder, measures=functions, selection=selection)
-    costs = set(run.objectives) - {"fitness"}
-    if type(run.algorithm) is algorithms.Surrogate and costs and costs <= set(COSTS):
-        run.algorithm = FrontBreeder.from_flags(flags, designs.gene_shape)
-    if isinstance(run.algorithm, algorithms.Breeder):
-        run.algorithm.space = designs
-    if isinstance(run.algorithm, algorithms.Surrogate):
-        run.algorithm.fits = lambda genes: designs.allows(designs.read(genes))
+    run.algorithm.waiting = fitness.waiting
     return run
 
 
@@ -56,7 +49,7 @@ class NetworkSelection(Selection):
             )
         winner, verdict = self._winner(run, allowed[0])
         front = self._front_of(run, allowed) if len(run.objectives) > 1 else []
-        if set(run.objectives) - {"fitness", "novelty"} and winner not in front:
+        if front and winner not in front:
             winner = _replacement_on_front(run, winner, front)
             verdict += " A network of the front is as accurate and costs less, so it wins instead."
         result = stored(winner) | ({"front": list(map(stored, front))} if front else {})
