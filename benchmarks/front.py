@@ -4,7 +4,8 @@
 
 The ladder may take up to --minutes, and random designs get the time that it took. Of each front,
 the network that validated best within each budget of multiply-adds is trained in full, and tested.
-The plain CNN trains for as long as the ladder's network did. Finished runs are kept in --save.
+The plain CNN trains for as many epochs as the ladder's network.
+Finished runs are kept in --save, and are not repeated.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def searched(folder, row, data, seed, minutes):
         network = json.dumps([member["genotype"], member["training"]], sort_keys=True)
         name = hashlib.sha256(network.encode()).hexdigest()[:8]  # rows often choose the same one
         (run,) = own.trained(folder / name, f"{folder / row}:{n}", data, [seed])
-        runs.append(run | {"val_top1": member["val_top1"]})
+        runs.append(run | {"epochs": member["training"]["epochs"]})
     return runs
 
 
@@ -51,9 +52,10 @@ def of_plain_cnns(folder, data, seed, minutes):
     runs = []
     for n, rival in enumerate(searched(folder, "ladder", data, seed, minutes)):
         madds = min(x for x in widths if x >= rival["madds"])
-        search = folder / "ladder"
-        (run,) = own.plain(folder / f"plain{n}", data, search, widths[madds], [rival], [seed])
-        runs.append(run | {"madds": madds})
+        command = own.plain_command(data, folder / "ladder", widths[madds])
+        flags = "--epochs", rival["epochs"], "--seeds", seed
+        output = own.timed(folder / f"plain{n}", *command, *flags)["output"]
+        runs.append(json.loads(output) | {"madds": madds})
     return runs
 
 

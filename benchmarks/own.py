@@ -54,14 +54,19 @@ def trained(folder, arch, data, seeds):
     return runs
 
 
+def plain_command(data, search, width):
+    """Return the script and the flags of a plain CNN that flips its images if the search did."""
+    mirrors = json.loads((search / "config.json").read_text())["splits"]["spec"]["mirrors"]
+    return ["benchmarks/plain_cnn.py", data, "--width", width, *["--flip"] * bool(mirrors)]
+
+
 def plain(folder, data, search, width, rivals, seeds):
     """Train the plain CNN for as long as `rivals`, our trainings, took.
 
     Its epochs are chosen to fill the time of our whole command. If it ends sooner than our epochs
     alone did, it is trained again for longer.
     """
-    mirrors = json.loads((search / "config.json").read_text())["splits"]["spec"]["mirrors"]
-    flags = ["benchmarks/plain_cnn.py", data, "--width", width, *["--flip"] * bool(mirrors)]
+    flags = plain_command(data, search, width)
 
     def run(name, epochs, seed):
         output = timed(folder / name, *flags, "--epochs", epochs, "--seeds", seed)["output"]

@@ -85,7 +85,8 @@ def _resizing_step(spec: InputSpec) -> str:
     method = "bilinearly and with antialiasing, as Pillow's BILINEAR does"
     if spec.resize == "crop":
         zoom = "" if spec.zoom == 1 else f"{spec.zoom:.4g} times "
-        return f"Resize it {method}, until it just covers {zoom}{size}. Crop its centre to {size}."
+        resizing = f"Resize it {method}, until it just covers {zoom}{size}"
+        return f"{resizing}, and round its sides down. Crop its centre to {size}."
     if spec.resize == "never":
         return f"Apply the transform of the training Dataset, which gave {size}."
     return f"Stretch it to {size}, {method}."

@@ -107,9 +107,11 @@ def photographs(grey):
     return "my_images"
 
 
-def of_the_manual():
+def of_the_manual(resize):
     page = (ROOT / "docs/deploy.md").read_text("utf-8")
-    return re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    program, cropping = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(program.replace("\n\n", "\n").splitlines()) <= 10
+    return re.sub(r"image = image.resize.*\n", cropping, program) if resize == "crop" else program
 
 
 @pytest.mark.parametrize(("grey", "resize"), [(False, "stretch"), (True, "crop")])
@@ -118,12 +120,11 @@ def test_the_manuals_program_predicts_as_evaluate_does(grey, resize, monkeypatch
     train(**TRAIN_201 | data | {"epochs": 6, "init_channels": 4}, arch="PlainCNN", save="run")
     Image.new("RGB", (50, 20), "orange").save("my_images/a/another_shape.png")
     wanted = evaluate.evaluate(weights="run", onnx="net.onnx", predict="my_images")
-    assert len(of_the_manual().replace("\n\n", "\n").splitlines()) <= 10
     trained = checkpoints.load("run")
     for file, name in wanted["predictions"].items():
         monkeypatch.setattr(sys, "argv", ["classify.py", file])
         capsys.readouterr()
-        exec(of_the_manual(), names := {})
+        exec(of_the_manual(resize), names := {})
         ours = torch.tensor(names["logits"]).softmax(1)
         torch.testing.assert_close(ours, trained.probabilities(file), atol=0.03, rtol=0)
         assert capsys.readouterr().out.strip() == name or wanted["confidences"][file] < 0.53
@@ -183,7 +184,7 @@ def test_an_8_bit_export_is_calibrated_on_training_images_and_truly_reported(mon
 
 def test_an_8_bit_export_that_loses_too_much_needs_the_users_word(monkeypatch, capsys):
     train(
-        **TRAIN_201 | {"dataset": photographs(False)},
+        **TRAIN_201 | {"dataset": photographs(False), "max_images": None},
         arch="PlainCNN",
         as_is=True,
         train_on_all=True,

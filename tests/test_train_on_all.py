@@ -31,11 +31,11 @@ def test_it_trains_on_every_image_and_later_runs_know_that(splits, capsys):
         image_folder(f"set/{split}", count=10, seed=seed)
     train(**ON_SET | {"epochs": 2}, arch="PlainCNN", save="tested")
     capsys.readouterr()
-    result = train(arch="tested", dataset="set", train_on_all=True, save="all")
+    result = train(arch="tested", dataset="set", train_on_all=True, epochs=2, save="all")
     assert "top-1" not in capsys.readouterr().out and Path("all/training.png").exists()
     assert not [name for name in [*result, *read_history(Path("all"))[-1]] if "top" in name]
     assert {k: len(x) for k, x in stored_splits("all").items()} == {"train": 20 * len(splits)}
-    assert config("all")["epochs"] == 2 and len(train(resume="all", epochs=3)) == len(result)
+    assert config("all")["orthogonal"] and len(train(resume="all", epochs=3)) == len(result)
 
     shutil.copy("all/checkpoint.pt", "alone.pt")
     for weights in "all", "alone.pt":

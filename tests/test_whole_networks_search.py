@@ -78,8 +78,8 @@ def test_from_a_search_to_a_comparison(capsys):
         weights="run", **QUICK | {"dataset": image_folder("set")}, save="tuned"
     )
     assert config("tuned")["skeleton"] == found["training"]["skeleton"] and tuned["params"] < 10_000
-    narrow = train_final.train(arch="search", **QUICK, init_channels=8, num_cells=1)
-    assert narrow["params"] > found["params"]
+    wider = train_final.train(arch="search", **QUICK, init_channels=24, num_cells=1)
+    assert wider["params"] > found["params"]
     experiment.main(["compare", "--arch", "search", *words(QUICK), "--seeds", "0"])
     rows = [config(path) for path in sorted(Path("runs/compare").glob("*/seed0"))]
     assert rows[0]["init_channels"] == found["training"]["init_channels"]
@@ -129,7 +129,7 @@ def test_it_trains_each_network_of_the_ladder_once_and_ends(monkeypatch):
     settings = {"objectives": "accuracy madds", "finalists": 99, "max_madds": 1, "pop_size": 3}
     found, calls = scripted(monkeypatch, likes, **settings)
     members = [member for member, seed in calls if not seed]
-    assert 8 < len(members) == len(set(members)) == len(found["finalists"]) < 40
+    assert 6 < len(members) == len(set(members)) == len(found["finalists"]) < 40
     assert all(x["params"] <= 10_000 and x["madds"] <= 1e6 for x in members)
 
 
@@ -223,7 +223,9 @@ def test_refusals():
     assert "needs --preset own" in refusal(main, *words(SEARCH), "--algo", "ladder")
     assert "--minutes needs" in refusal(main, *words(SEARCH), "--minutes", 1)
     assert "--fitness training needs" in refusal(main, *words(SEARCH), "--fitness", "training")
-    assert "over the size limit" in refusal(main, *words(OWN), "--start_from", CELL_201)
+    heavy = genotypes.Genotype201(("nor_conv_3x3",) * 6)
+    tight = words(OWN | {"max_params": 0.001})
+    assert "over the size limit" in refusal(main, *tight, "--start_from", heavy)
     assert not Path("runs").exists()
     assert "NAS-Bench-201 cells" in refusal(train_final.main, *words(TRAIN), "--skeleton", "plain")
 

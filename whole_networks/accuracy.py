@@ -189,6 +189,8 @@ class TrainedAccuracy(Fitness):
         for text, figures in state["networks"].items():
             self._by_design[text] = self.designs.member(Design.parse(text))
             self._by_design[text].figures |= figures
+        if self.trained:  # a run keeps the default that it began with, even if the ladder is edited
+            self.default = self.trained[0]
 
     @contextmanager
     def running_in(self, folder: RunFolder) -> Iterator[None]:
