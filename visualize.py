@@ -232,8 +232,9 @@ def draw_mistakes(mistakes: _Records, images: list[np.ndarray], path: str | Path
         height, width = 0.92 * np.array(pixels.shape[:2]) / max(pixels.shape[:2])
         extent = left, left + width, top + height, top
         axes.imshow(pixels, "gray", vmin=0, vmax=1, extent=extent, interpolation="nearest")
-        true, predicted = (_shortened(mistake[name], 14) for name in ("class", "prediction"))
-        caption = f"{n + 1}: {100 * mistake['confidence']:.0f} % sure\nis {true}\nnot {predicted}"
+        true, predicted = (_shortened(mistake[name], 12) for name in ("class", "prediction"))
+        confidence = f"{100 * mistake['confidence']:.0f} %"
+        caption = f"no. {n + 1}, {confidence} sure\ntrue: {true}\npred: {predicted}"
         axes.text(left, top + height + 0.03, caption, size=7, va="top")
     axes.set(xlim=(0, columns), ylim=(rows * tile_height, 0))
     axes.axis("off")

@@ -1,8 +1,10 @@
 """Quantises an export to 8 bits with ONNX Runtime's tools, and compares it with the original."""
 
 import importlib.util
+import logging
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -74,16 +76,33 @@ def _quantise(original: bytes, calibration: _Batches) -> bytes:
             return next(({"images": pixels} for pixels, _ in calibration), None)
 
     model = onnx.load_from_string(original)
-    with tempfile.TemporaryDirectory() as folder:
+    # The first convolution is cheap, and a whitening one would magnify the rounding of its input.
+    convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
+    first = [node.name for node in convolutions if node.input[1] == convolutions[0].input[1]]
+    with tempfile.TemporaryDirectory() as folder, _without_logged_advice():
         quantization.quantize_static(
             model,
             file := Path(folder, "int8.onnx"),
             Reader(),
+            op_types_to_quantize=["Conv", "Gemm"],
+            nodes_to_exclude=first,
             per_channel=True,
+            reduce_range=True,  # with all 8 bits of the weights, x86 without VNNI overflows
             activation_type=quantization.QuantType.QUInt8,
             weight_type=quantization.QuantType.QInt8,
         )
         return file.read_bytes()
+
+
+@contextmanager
+def _without_logged_advice() -> Iterator[None]:
+    """The quantiser always recommends optimising the graph first, which the export has done."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _accuracy(model: bytes, batches: _Batches) -> float:

@@ -169,8 +169,4 @@ class Ladder(evolution.Algorithm):
         return np.array(self.waiting()[: self.pop_size], float)[:, None]
 
 
-ALGORITHMS: dict[str, Any] = {
-    "regularized": RegularizedEvolution,
-    "surrogate": Surrogate,
-    "ladder": Ladder,
-}
+ALGORITHMS: dict[str, Any] = {"regularized": RegularizedEvolution, "surrogate": Surrogate}

@@ -181,7 +181,7 @@ class ExtraSearchFlags(SearchFlags):
 
     @property
     def algorithm_class(self) -> type[evolution.Algorithm]:
-        known = evolution.ALGORITHMS | algorithms.ALGORITHMS
+        known = evolution.ALGORITHMS | algorithms.ALGORITHMS | {"ladder": algorithms.Ladder}
         if self.algo not in known:
             names = ", ".join(self.algorithm_names())
             raise UserError(f"--algo must be one of {names}, not {self.algo!r}")
@@ -189,6 +189,7 @@ class ExtraSearchFlags(SearchFlags):
 
     @classmethod
     def algorithm_names(cls) -> list[str]:
+        """Return the names of the algorithms that search for a cell."""
         return list(evolution.ALGORITHMS | algorithms.ALGORITHMS)
 
     @property

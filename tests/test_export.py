@@ -18,6 +18,7 @@ import checkpoints
 import evaluate
 import genotypes
 from export import int8, onnx_export
+from runtime import named_sets
 from runtime.batches import InputSpec
 from runtime.blueprints import Blueprint
 from support import CELL_201, ENVIRONMENT, ROOT, TRAIN_201, refusal, stored_splits
@@ -161,25 +162,34 @@ def test_the_metadata_says_how_to_prepare_an_image(spec, mode, scale, said):
     assert all(words in text for words in said) and ("EXIF" in text) == bool(mode)
 
 
-def test_an_8_bit_export_is_calibrated_on_training_images_and_truly_reported(monkeypatch, capsys):
+def test_an_8_bit_export_is_calibrated_on_training_images_and_truly_reported(
+    monkeypatch, capsys, caplog
+):
     def quantised(original, spec, training, test, quantised=int8.quantised):
         used.append((set(training.names), set(test.names)))
         return quantised(original, spec, training, test)
 
     used, data = [], {"max_images": 300, "image_size": 16, "init_channels": 16, "epochs": 4}
-    trained = train(**TRAIN_201 | data | {"batch_size": 30}, arch="PlainCNN", save="run")
+    trained = train(
+        **TRAIN_201 | data | {"batch_size": 30}, arch="PlainCNN", stem="white", save="run"
+    )
     monkeypatch.setattr(int8, "quantised", quantised)
     evaluate.main("--weights run --onnx net.onnx --int8 --json".split())
     output = capsys.readouterr()
     result = json.loads(output.out.splitlines()[-1])["int8"]
     splits = stored_splits("run")
-    assert used == [(set(splits["train"]), set(splits["test"]))] and "WARNING" not in output.err
+    assert used == [(set(splits["train"]), set(splits["test"]))] and not caplog.records
     assert result["float32"]["top1"] == pytest.approx(trained["top1"]) and trained["top1"] > 40
     assert result["int8"]["bytes"] == Path("net.onnx").stat().st_size
     assert result["int8"]["bytes"] < 0.4 * result["float32"]["bytes"]
     assert abs(int8.points_lost(result)) <= 2 and result["split"] == "test"
-    metadata = onnxruntime.InferenceSession("net.onnx").get_modelmeta().custom_metadata_map
-    assert json.loads(metadata["evnas"])["classes"] == checkpoints.load("run").spec.classes
+    session, classifier = onnxruntime.InferenceSession("net.onnx"), checkpoints.load("run")
+    images = np.array(named_sets.shapes()[1][0][:50])
+    ours = session.run(None, {"images": np.float32(images / 255)})[0]
+    error = torch.tensor(ours).softmax(1) - classifier.probabilities(images)
+    assert error.abs().amax(1).mean() < 0.02  # sums that overflow give far more
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["evnas"])["classes"] == classifier.spec.classes
 
 
 def test_an_8_bit_export_that_loses_too_much_needs_the_users_word(monkeypatch, capsys):

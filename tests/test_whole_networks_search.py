@@ -104,13 +104,13 @@ def is_standard(member):
 
 
 @pytest.mark.parametrize(
-    ("first", "again", "replaced"), [(2, 30, False), (30, 30, True), (30, 1, False)]
+    ("first", "again", "replaced"), [(2, 30, False), (6, 30, False), (30, 30, True), (30, 1, False)]
 )
 def test_the_default_yields_only_to_a_lead_that_holds(first, again, replaced, monkeypatch):
     found, calls = scripted(monkeypatch, lambda m, n: 60 + is_standard(m) * (again if n else first))
     assert (found["training"]["stem"] == "standard") == replaced
     assert ("may be luck" in found["verdict"]) != replaced
-    assert sum(seed > 0 for _, seed in calls) == (4 if first > 2 else 0)
+    assert sum(seed > 0 for _, seed in calls) == (4 if first == 30 else 0)
 
 
 def test_it_says_when_the_networks_tie_and_praises_none_that_guesses(monkeypatch):

@@ -70,7 +70,9 @@ class NetworkSelection(Selection):
             say("\ntraining the default and the best network again, for longer and with new seeds")
             rounds = [DUEL]
         judge = judging.Judge(trials, copies, defends_first=True)
-        winner, verdict = judge.winner(judge.hold(rounds, run.checkpoint))
+        # Without the duel, the best's lead still has the luck by which it came first.
+        standard_errors = 1 if rounds else 2
+        winner, verdict = judge.winner(judge.hold(rounds, run.checkpoint), standard_errors)
         if has_learned and fitness.all_are_tied():
             images = len(trials.val)
             verdict = f"The {images:,} validation images cannot tell the networks apart. {verdict}"
