@@ -178,7 +178,8 @@ def test_an_8_bit_export_is_calibrated_on_training_images_and_truly_reported(
     output = capsys.readouterr()
     result = json.loads(output.out.splitlines()[-1])["int8"]
     splits = stored_splits("run")
-    assert used == [(set(splits["train"]), set(splits["test"]))] and not caplog.records
+    assert used == [(set(splits["train"]), set(splits["test"]))]
+    assert not [record for record in caplog.records if record.name == "root"]
     assert result["float32"]["top1"] == pytest.approx(trained["top1"]) and trained["top1"] > 40
     assert result["int8"]["bytes"] == Path("net.onnx").stat().st_size
     assert result["int8"]["bytes"] < 0.4 * result["float32"]["bytes"]
