@@ -1,6 +1,6 @@
 """How large the networks of --preset own are, and how long they train, on this data and device.
 
-No network gets more time than the default, and a smaller one trains for more epochs.
+Every training takes roughly the default's time, so a smaller network trains for more epochs.
 The figures for a GPU are estimates, and have not been tried on one.
 """
 

@@ -36,7 +36,7 @@ _AUGMENTATIONS: dict[str, Settings] = {
 }
 # The two families of networks, by their stem. At any size, a family takes the first of its
 # skeletons that has at least so many multiply-adds, for images of 32 pixels. Which family is better
-# depends on the data: docs/measurements.md compares them.
+# depends on the data, so the ladder has both.
 FAMILIES = {
     "white": {"pool3": 8e6, "mobile_deep": 1.2e6, "mobile": 0},
     "plain": {"pool4": 0.5e6, "mobile": 0},

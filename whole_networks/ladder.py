@@ -1,7 +1,7 @@
 """The networks that --preset own trains, in order. Edit these lists to try others.
 
-They are fixed, and nothing is bred: in equal time, breeding found no better ones than a ladder of
-sizes. docs/measurements.md has that comparison.
+They are fixed, and nothing is bred: even with more time, breeding had no clear lead over a ladder
+of sizes. docs/measurements.md has that comparison.
 """
 
 from collections.abc import Iterator
