@@ -1,9 +1,11 @@
 """Seeded toy runs, whose histories a change of structure must leave as they are.
 
 After a change that is meant to alter them: PYTHONPATH=. python tests/toy_runs.py
+It refuses a run whose history depends on rounding, as that would differ on another processor.
 """
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -12,7 +14,7 @@ import torch
 import train_final
 import train_search
 from runtime.run_files import read_history
-from support import CELL_201, SEARCH, TRAIN_201, dilated, noise
+from support import CELL_201, SEARCH, TRAIN_201, dilated, nearly, noise
 
 RECORD = Path(__file__).parent / "data/toy_runs.json"
 IMAGES = {"dataset": "shapes", "max_images": 40, "image_size": 8, "device": "cpu"}
@@ -38,7 +40,8 @@ RUNS = {
     "own front": OWN | {"finalists": 10, "objectives": "accuracy params"},
     "final": TRAIN_201 | {"arch": CELL_201, "epochs": 3, "keep": "best", "balance_classes": True},
     "parts": TRAIN_201 | {"arch": "ResNet", "epochs": 2, "accumulate": 2, "cutout": True},
-    "plain cnn": TRAIN_201 | {"arch": "PlainCNN", "epochs": 2, "stem": "white", "views": True},
+    "plain cnn": TRAIN_201
+    | {"arch": "PlainCNN", "epochs": 2, "stem": "white", "views": True, "seed": 2},
 }
 
 
@@ -54,8 +57,24 @@ def outcome(name, folder):
     ]
 
 
+def outcome_with_other_rounding(name, folder, seed):
+    generator = torch.Generator().manual_seed(seed)
+
+    def disturbed(module, _, output):
+        if isinstance(module, torch.nn.Conv2d) and output.device.type == "cpu":
+            return output * (1 + 1e-7 * torch.randn(output.shape[1], 1, 1, generator=generator))
+        return output
+
+    with torch.nn.modules.module.register_module_forward_hook(disturbed):
+        return outcome(name, f"{folder}{seed}")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         outcomes = {name: outcome(name, f"{folder}/{name}") for name in RUNS}
+        for name, expected in outcomes.items():
+            others = (outcome_with_other_rounding(name, f"{folder}/{name}", n) for n in range(8))
+            if any(other != nearly(expected) for other in others):
+                sys.exit(f"rounding changes the history of {name!r}: give it another seed")
     RECORD.write_text(json.dumps(outcomes) + "\n")
