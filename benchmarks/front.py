@@ -36,8 +36,10 @@ def searched(folder, row, data, seed, minutes):
         result = own.ours(folder / row, script, *flags, result["seconds"] / 60)
     runs = []
     for budget in BUDGETS:
-        # A front is in the order of its accuracy.
-        n, member = next((n, x) for n, x in enumerate(result["front"], 1) if x["madds"] <= budget)
+        within = [(n, x) for n, x in enumerate(result["front"], 1) if x["madds"] <= budget]
+        if not within:
+            sys.exit(f"the front of {folder / row} has no network of {budget / 1e6:g} M or less")
+        n, member = within[0]  # a front is in the order of its accuracy
         network = json.dumps([member["genotype"], member["training"]], sort_keys=True)
         name = hashlib.sha256(network.encode()).hexdigest()[:8]  # rows often choose the same one
         (run,) = own.trained(folder / name, f"{folder / row}:{n}", data, [seed])

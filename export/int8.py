@@ -39,19 +39,21 @@ def quantised(
     It is calibrated on `training`. Without `test`, the accuracies are on training images too.
     """
     training = shuffled(training)
-    model = _quantise(original, _batches(training, spec, slice(_CALIBRATION_IMAGES)))
+    calibration = _batches(training, spec, slice(_CALIBRATION_IMAGES))
+    models = {"float32": original, "int8": _quantise(original, calibration)}
+    if test is None:
+        batches = _batches(training, spec, slice(-_COMPARED_TRAINING_IMAGES, None))
+    else:
+        batches = _batches(test, spec, slice(None))
+    accuracies = _accuracies(models, batches)
     comparison: dict[str, Any] = {"split": "train" if test is None else "test"}
-    for name, content in ("float32", original), ("int8", model):
-        if test is None:
-            batches = _batches(training, spec, slice(-_COMPARED_TRAINING_IMAGES, None))
-        else:
-            batches = _batches(test, spec, slice(None))
+    for name, content in models.items():
         comparison[name] = {
             "bytes": len(content),
             "latency": latency.milliseconds_in_onnx(content, spec.shape),
-            "top1": _accuracy(content, batches),
+            "top1": accuracies[name],
         }
-    return model, comparison
+    return models["int8"], comparison
 
 
 _Batches = Iterator[tuple[np.ndarray, np.ndarray]]
@@ -105,10 +107,14 @@ def _without_logged_advice() -> Iterator[None]:
         logging.disable(before)
 
 
-def _accuracy(model: bytes, batches: _Batches) -> float:
-    session = latency.onnx_session(model)
-    hits = [session.run(None, {"images": x})[0].argmax(1) == labels for x, labels in batches]
-    return 100 * float(np.concatenate(hits).mean())
+def _accuracies(models: dict[str, bytes], batches: _Batches) -> dict[str, float]:
+    """Return each model's accuracy. They share one pass, so each image is decoded only once."""
+    sessions = {name: latency.onnx_session(content) for name, content in models.items()}
+    hits: dict[str, list[bool]] = {name: [] for name in models}
+    for pixels, labels in batches:
+        for name, session in sessions.items():
+            hits[name].extend(session.run(None, {"images": pixels})[0].argmax(1) == labels)
+    return {name: 100 * float(np.mean(hits[name])) for name in models}
 
 
 def points_lost(comparison: dict[str, Any]) -> float:

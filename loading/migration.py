@@ -70,14 +70,21 @@ def upgraded(run: Run) -> Run:
     return run
 
 
-# Format 4.
-
-
-class _RunOfFormat4(Run):
-    """A search of whole networks keeps those that it has trained, and goes on with the ladder."""
+class _EarlierRun(Run):
+    """Presents `released`, a run of one format, as a run of the next format."""
 
     def __init__(self, released: Run) -> None:
         self.released, self.file, self.folder = released, released.file, released.folder
+
+    def splits(self, flags: Any) -> Catalog | None:
+        return self.released.splits(flags)
+
+
+# Format 4.
+
+
+class _RunOfFormat4(_EarlierRun):
+    """A search of whole networks keeps those that it has trained, and goes on with the ladder."""
 
     @cached_property
     def config(self) -> Settings:
@@ -90,9 +97,6 @@ class _RunOfFormat4(Run):
             return state
         return state | {"identity": _without_breeding(state["identity"]), "algorithm": {}}
 
-    def splits(self, flags: Any) -> Catalog | None:
-        return self.released.splits(flags)
-
 
 def _without_breeding(settings: Settings) -> Settings:
     if settings.get("preset") != "own":
@@ -104,10 +108,7 @@ def _without_breeding(settings: Settings) -> Settings:
 # Format 3.
 
 
-class _RunOfFormat3(Run):
-    def __init__(self, released: Run) -> None:
-        self.released, self.file, self.folder = released, released.file, released.folder
-
+class _RunOfFormat3(_EarlierRun):
     @cached_property
     def config(self) -> Settings:
         old = self.released.config
@@ -133,9 +134,6 @@ class _RunOfFormat3(Run):
                     parts += [seen.of_test(test)]
         return state | seen.together(parts)
 
-    def splits(self, flags: Any) -> Catalog | None:
-        return self.released.splits(flags)
-
 
 def _direction_of_format_3(settings: Settings) -> Settings:
     """A column of errors gets no --maximise: such a run was wrong, and is refused if resumed."""
@@ -159,10 +157,7 @@ _OWN_CELLS_DEFAULTS: Settings = {
 _OWN_NETWORKS: Settings = {"preset": "own", "fitness": "training", "table": None, "race": False}
 
 
-class _RunOfFormat2(Run):
-    def __init__(self, released: Run) -> None:
-        self.released, self.file, self.folder = released, released.file, released.folder
-
+class _RunOfFormat2(_EarlierRun):
     @cached_property
     def _changes(self) -> Settings:
         """The settings that say today what its --preset and --final_network said."""
@@ -192,9 +187,6 @@ class _RunOfFormat2(Run):
         identity = state.get("identity", {}).items()
         identity = {k: self._changes.get(k, x) for k, x in identity if k != "final_network"}
         return state | {"identity": identity}
-
-    def splits(self, flags: Any) -> Catalog | None:
-        return self.released.splits(flags)
 
 
 def upgraded_experiment(content: Settings) -> Settings:
@@ -270,10 +262,7 @@ _LACKING_IN: dict[str, Settings] = {
 }
 
 
-class _RunOfFormat1(Run):
-    def __init__(self, released: Run) -> None:
-        self.released, self.file, self.folder = released, released.file, released.folder
-
+class _RunOfFormat1(_EarlierRun):
     @cached_property
     def config(self) -> Settings:
         if not (old := self.released.config):

@@ -199,7 +199,7 @@ class ParentRun:
         """If the parent had this data, which has splits of its own, divide it as the parent did."""
         if not (before := self.same_data):
             return catalog
-        images = joined(list(catalog.splits.values()))
+        images = ImageList.joined(list(catalog.splits.values()))
         split_of = np.array([name for name, x in catalog.splits.items() for _ in x.names], object)
         was_trained = self.were_in(images, ["train", "val"])
         split_of[was_trained & (split_of == "test")] = "train"
@@ -215,7 +215,7 @@ class ParentRun:
         before = self.splits or Catalog([], {})
         if not (parts := [before.splits[split] for split in splits if split in before.splits]):
             return np.zeros(len(images), bool)
-        old = joined(parts)
+        old = ImageList.joined(parts)
         if self.same_data:
             old_names = set(old.names)
             marked = [name in old_names for name in images.names]
@@ -234,9 +234,3 @@ def _class_by_digest(catalog: Catalog) -> dict[str, str]:
         for name, label in zip(images.names, images.labels, strict=True)
         if name in images.digests
     }
-
-
-def joined(parts: list[ImageList]) -> ImageList:
-    columns = zip(*((x.names, x.labels, x.groups) for x in parts), strict=True)
-    names, labels, groups = map(np.concatenate, columns)
-    return replace(parts[0], names=names, labels=labels, groups=groups)

@@ -71,7 +71,7 @@ def _drawn(flags: LoadingFlags, request: DataRequest, parent: ParentRun | None) 
         scale = request.pretrained.spec.scale
         catalog = catalogs.read(flags, scale=scale, network=request.pretrained)
     if getattr(flags, "train_on_all", False):
-        everything = parent_run.joined(list(catalog.splits.values()))
+        everything = ImageList.joined(list(catalog.splits.values()))
         return limited(replace(catalog, splits={"train": everything}), flags.max_images)
     if parent and (same := parent.same_splits(catalog)):
         return same

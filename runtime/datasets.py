@@ -53,6 +53,13 @@ class ImageList:
         names, labels, groups = self.names[chosen], self.labels[chosen], self.groups[chosen]
         return replace(self, names=names, labels=labels, groups=groups)
 
+    @staticmethod
+    def joined(parts: list["ImageList"]) -> "ImageList":
+        """Return one list of all the images in these splits of one data set."""
+        columns = zip(*((x.names, x.labels, x.groups) for x in parts), strict=True)
+        names, labels, groups = map(np.concatenate, columns)
+        return replace(parts[0], names=names, labels=labels, groups=groups)
+
 
 @dataclass
 class Catalog:

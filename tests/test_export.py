@@ -201,8 +201,7 @@ def test_an_8_bit_export_that_loses_too_much_needs_the_users_word(monkeypatch, c
         train_on_all=True,
         save="run",
     )
-    accuracies = iter([90, 87.5] * 2)
-    monkeypatch.setattr(int8, "_accuracy", lambda *_: next(accuracies))
+    monkeypatch.setattr(int8, "_accuracies", lambda *_: {"float32": 90, "int8": 87.5})
     Path("net.onnx").write_bytes(b"an earlier export")
     command = "--weights run --onnx net.onnx --int8".split()
     message = refusal(evaluate.main, *command)

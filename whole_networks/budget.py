@@ -70,14 +70,11 @@ class Budget:
         steps_per_epoch = max(1, self.images // self.batch_size)
         return math.ceil(max(self.shown / self.images * length, FEWEST_STEPS / steps_per_epoch))
 
-    def searched_epochs(self, epochs: int) -> int:
-        """Return how many of a final training's epochs the short training is a share of.
+    def search_steps(self, final_epochs: int) -> float:
+        """Return the steps of a network's short training, which is a share of its final one.
 
-        Large networks gain most from the rest of their training. So if tiny ones had many more
-        steps in the search, they would push the large ones off a front.
+        The extra epochs of tiny networks do not count. Large networks gain most from the rest of
+        their training, so if tiny ones had many more steps here, they would push those off a front.
         """
-        return min(epochs, self._epochs(_LONGER))
-
-    def search_steps(self, epochs: int) -> int:
-        """Return the steps of a network's short training, given its `searched_epochs`."""
-        return math.ceil(self.search_share * epochs * self.images / self.batch_size)
+        epochs = min(final_epochs, self._epochs(_LONGER))
+        return self.search_share * epochs * self.images / self.batch_size

@@ -16,7 +16,7 @@ from loading import reading
 from runtime.datasets import Data
 from runtime.members import Member
 from runtime.presets import Settings
-from search_extras import gaussian_process, shortlist
+from search_extras import shortlist
 from train_final import TrainFlags
 from utils import UserError
 from whole_networks import skeletons
@@ -32,7 +32,7 @@ _SMALLEST_SIDE = 12  # to which the images are ever shrunk
 _AUGMENTATIONS: dict[str, Settings] = {
     "shifts": {},
     "none": {"no_crop": True},
-    "cutout": {"cutout": True},
+    "cutout": {"cutout": True},  # not in the ladder, but a resumed search may have such networks
 }
 # The two families of networks, by their stem. At any size, a family takes the first of its
 # skeletons that has at least so many multiply-adds, for images of 32 pixels. Which family is better
@@ -59,7 +59,7 @@ class Design(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Design":
         cell, *traits = json.loads(text)
-        return cls(gaussian_process.parsed(cell), *traits)
+        return cls(genotypes.parse(cell, any_operation=True), *traits)
 
     def __str__(self) -> str:
         return json.dumps([str(self.cell), *self[1:]])
@@ -205,11 +205,11 @@ class Designs:
 
     def steps(self, member: Member) -> int:
         """Return the steps of a member's short training. --finalist_steps scales all of them."""
-        pair = member, self.member(self.default)
-        epochs, of_default = (self.budget.searched_epochs(x.training["epochs"]) for x in pair)
+        steps = self.budget.search_steps(member.training["epochs"])
         if asked := self.flags.finalist_steps:
-            return math.ceil(asked * epochs / of_default)
-        return self.budget.search_steps(epochs)
+            of_default = self.budget.search_steps(self.member(self.default).training["epochs"])
+            steps = round(asked * steps / of_default, 6)  # so that a rounding error adds no step
+        return math.ceil(steps)
 
 
 def shape_at(data: Data, side: int | None) -> tuple[int, ...]:

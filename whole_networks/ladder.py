@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import genotypes
 from runtime.presets import Settings
-from search_extras import gaussian_process
 from utils import UserError
 from whole_networks.designs import FAMILIES, Design, Designs
 from whole_networks.recipe import CONVOLUTION
@@ -25,7 +24,7 @@ def candidates(designs: Designs) -> list[Design]:
 
 def _with_given_cells(designs: Designs) -> Iterator[Design]:
     for text in designs.flags.start_from or []:
-        cell = gaussian_process.parsed(text)
+        cell = genotypes.parse(text, any_operation=True)
         if not (design := designs.allowed(designs.default._replace(cell=cell))):
             raise UserError(
                 f"--start_from {cell} has no path from its input to its output, or is over "
