@@ -113,6 +113,24 @@ def test_the_default_yields_only_to_a_lead_that_holds(first, again, replaced, mo
     assert sum(seed > 0 for _, seed in calls) == (4 if first == 30 else 0)
 
 
+@pytest.mark.parametrize(
+    ("without_crop", "standard", "winner"),
+    [(10, 0, "default"), (10, 8, "standard"), (30, 8, "without crop")],
+)
+def test_a_network_without_the_crop_needs_a_wider_lead(without_crop, standard, winner, monkeypatch):
+    def kind(training):
+        if training.get("no_crop"):
+            return "without crop"
+        return "standard" if training["stem"] == "standard" else "default"
+
+    leads = {"default": 0, "standard": standard, "without crop": without_crop}
+    found, calls = scripted(monkeypatch, lambda member, _: 60 + leads[kind(member.training)])
+    assert kind(found["training"]) == winner
+    assert ("without the random crop" in found["verdict"]) == (winner != "without crop")
+    trained_again = {kind(member.training) for member, seed in calls if seed}
+    assert trained_again == (set() if winner == "default" else {"default", winner})
+
+
 def test_it_says_when_the_networks_tie_and_praises_none_that_guesses(monkeypatch):
     found, calls = scripted(monkeypatch, lambda *_: 99, finalists=40)
     assert len(calls) == 7 and "cannot tell the networks apart" in found["verdict"]

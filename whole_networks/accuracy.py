@@ -27,6 +27,9 @@ _FEW_NETWORKS = 3  # a tie among no more than these says nothing about the valid
 _WARM_UP_STAGES = 2  # of a short training's schedule
 # The last round: the default network and the best train again, for longer and with new seeds.
 DUEL = judging.Round(length=2, seeds=[1, 2], share=0)
+# Without the random crop a network learns sooner, but overfits later. So its lead after a short
+# training can be this many points larger than after a full one (docs/measurements.md).
+_HEAD_START_WITHOUT_CROP = 5
 
 
 class NetworkTrials(Trials):
@@ -157,18 +160,24 @@ class TrainedAccuracy(Fitness):
 
     def all_are_tied(self) -> bool:
         """Tell whether several networks are all as good as the best, within the noise."""
-        worst = min(member["fitness"] for member in self.trained)
-        return len(self.trained) > _FEW_NETWORKS and self._is_tied_with_best(worst)
+        accuracies = [member["fitness"] for member in self.trained]
+        return len(accuracies) > _FEW_NETWORKS and self._are_tied(max(accuracies), min(accuracies))
+
+    def is_flattered(self, member: Member) -> bool:
+        """Tell whether a network drops the default's crop, and has no lead but its head start."""
+        if self.default.training.get("no_crop") or not member.training.get("no_crop"):
+            return False
+        return self._are_tied(member["fitness"] - _HEAD_START_WITHOUT_CROP, self.default["fitness"])
 
     def duel_trainings(self) -> float:
         """Return what the duel costs, in short trainings. There is none if the default is tied."""
-        if self._is_tied_with_best(self.default["fitness"]):
+        best = max(member["fitness"] for member in self.trained if not self.is_flattered(member))
+        if self._are_tied(best, self.default["fitness"]):
             return 0
         return 2 * len(DUEL.seeds) * DUEL.length
 
-    def _is_tied_with_best(self, accuracy: float) -> bool:
-        best = max(member["fitness"] for member in self.trained)
-        return judging.are_tied(best, accuracy, len(self.trials.val))
+    def _are_tied(self, best: float, worst: float) -> bool:
+        return judging.are_tied(best, worst, len(self.trials.val))
 
     # Saving and resuming.
 

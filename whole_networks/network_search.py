@@ -40,7 +40,7 @@ class NetworkSelection(Selection):
             return member.stored() | {"training": run.flags.for_result() | member.training}
 
         ranked = sorted(self.fitness.trained, key=lambda member: -member["fitness"])
-        allowed = [member for member in ranked if not member.ruled_out]
+        allowed = [x for x in ranked if not (x.ruled_out or self.fitness.is_flattered(x))]
         if not allowed:
             budget = "--max_queries" if run.flags.max_queries else "--finalists"
             raise DeadEnd(
@@ -48,6 +48,11 @@ class NetworkSelection(Selection):
                 f"for it. Resume with a higher {budget}, or start anew with a looser function"
             )
         winner, verdict = self._winner(run, allowed[0])
+        if self.fitness.is_flattered(ranked[0]):
+            verdict += (
+                " The network without the random crop does not count: short trainings flatter it, "
+                "so it needs a wider lead."
+            )
         front = self._front_of(run, allowed) if len(run.objectives) > 1 else []
         if front and winner not in front:
             winner = _replacement_on_front(run, winner, front)
