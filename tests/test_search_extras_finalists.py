@@ -4,6 +4,7 @@ import os
 import select
 import shlex
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -81,6 +82,7 @@ def test_a_search_killed_among_its_finalists_resumes_and_two_processes_share_the
     assert result("whole")["verdict"] in resumed
 
 
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="it forks")
 def test_a_core_for_each_finalist_gives_the_same_result_also_after_a_sigterm_to_all():
     for folder in "one", "two":
         search(**FINALISTS | {"finalists": 1}, save=folder)
