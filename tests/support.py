@@ -52,6 +52,12 @@ class ImageRunFlags(SplitFlags, ImageFlags, RunFlags):
     """The flags that loading/ reads, without those of any script."""
 
 
+needs_two_cores = pytest.mark.skipif(
+    sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2,
+    reason="workers are forked only on Linux with two cores or more",
+)
+
+
 def usable(settings):
     """Toy settings without those that this search would refuse, since it has no use for them."""
     unused = train_search.SearchFlags.resolve(settings).unused()

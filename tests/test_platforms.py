@@ -6,7 +6,6 @@ import fcntl
 import gc
 import os
 import pickle
-import sys
 import threading
 import time
 import weakref
@@ -27,7 +26,17 @@ from runtime import datasets, named_sets
 from runtime.backend import BackendOptions
 from runtime.batches import InputSpec
 from runtime.spaces import NB201
-from support import CPU, TRAIN, image_folder, noise_images, start, toy_supernet, wait_for, words
+from support import (
+    CPU,
+    TRAIN,
+    image_folder,
+    needs_two_cores,
+    noise_images,
+    start,
+    toy_supernet,
+    wait_for,
+    words,
+)
 
 
 def stream(device=CPU, workers=0):
@@ -157,7 +166,7 @@ def others_in_session(leader):
 OWN = "--preset own --dataset shapes --max_images 100 --no_flip --max_madds 0.5"
 
 
-@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="it forks")
+@needs_two_cores
 @pytest.mark.parametrize("signal", [9, 15])
 @pytest.mark.parametrize("script", ["train_search.py", "train_imagenet.py"])
 def test_workers_end_with_their_parent(script, signal):

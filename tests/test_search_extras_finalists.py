@@ -4,7 +4,6 @@ import os
 import select
 import shlex
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from support import (
     SEARCH,
     TRAIN_201,
     finish,
+    needs_two_cores,
     populations,
     refusal,
     start,
@@ -82,7 +82,7 @@ def test_a_search_killed_among_its_finalists_resumes_and_two_processes_share_the
     assert result("whole")["verdict"] in resumed
 
 
-@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="it forks")
+@needs_two_cores
 def test_a_core_for_each_finalist_gives_the_same_result_also_after_a_sigterm_to_all():
     for folder in "one", "two":
         search(**FINALISTS | {"finalists": 1}, save=folder)
@@ -204,14 +204,15 @@ def test_limits_fronts_and_the_command_describe_one_network(capsys):
     assert all(known.get(m["genotype"], m["latency"]) == m["latency"] for m in again["front"])
 
 
+@needs_two_cores
 def test_the_workers_end_when_their_search_is_killed():
     settings = FINALISTS | {"finalist_steps": 100_000}
     process = start("train_search.py", *words(settings), threads=2)
     next(line for line in process.stdout if line.startswith("training 5 finalists"))
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
-    if not (children.exists() and len(os.sched_getaffinity(0)) > 1):
+    if not children.exists():
         process.kill()
-        pytest.skip("needs Linux and two cores")
+        pytest.skip("this kernel does not list the children of a process")
     while len(children.read_text().split()) < 2:
         assert process.poll() is None
         time.sleep(0.05)
